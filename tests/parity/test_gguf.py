@@ -13,6 +13,7 @@ import llama_cpp
 from cases import CASES
 from family_case import DECODER_CASES, FAMILY_SHAPE, FamilyCase
 from family_reference import load, save_random_adapter, save_random_model
+from gguf_servers import ollama
 from harness import gradpipe, hub_model, refused, shared_file, write_records
 from tiny_tokenizers import ALPHABET, END, byte_level, spec, write_tokenizer
 
@@ -143,6 +144,34 @@ def test_an_adapter_is_merged(tmp_path, name):
     assert distance(tmp_path / "m.gguf", model) < TOLERANCE
     with model.disable_adapter():
         assert distance(tmp_path / "m.gguf", model) > 20 * TOLERANCE
+
+
+UNWINDOWED = {"sliding_window": 64}  # Ollama's windows are one token wider
+IN_OLLAMA = {
+    **{name: ALL[name] for name in ("llama3-rope", "qwen3", "qwen3_moe-plain", "qwen3_5-plain", "ministral3-plain")},
+    "gemma3": changed("gemma3", num_hidden_layers=6, sliding_window_pattern=6, rope_scaling=None, **UNWINDOWED),
+    "gemma4": changed("gemma4-shared", **UNWINDOWED),
+    "gpt_oss": changed("gpt_oss-plain", **UNWINDOWED),
+    "lfm2": ALL["lfm2-plain"],
+}
+
+
+@each(IN_OLLAMA, ())
+def test_ollamas_own_code_for_a_family_reads_the_file_alike(tmp_path, name):
+    """Ollama gives log-probabilities only for a token that is whole text."""
+    folder = save(IN_OLLAMA[name], tmp_path / "model")
+    gradpipe("export", folder, tmp_path / "m.gguf", "--quant", "f16")
+    model = load(IN_OLLAMA[name], folder).eval()
+    for prompt in (f"Theoldcrowsatonthefenceandlookedatthefield{number}" for number in range(200)):
+        logits = model(input_ids=torch.tensor([list(prompt.encode())]), use_cache=False).logits[0, -1]
+        expected = logits.log_softmax(-1).topk(3)
+        if 32 < expected.indices[0] < 127:
+            break
+    options = {"num_predict": 1, "num_thread": 1, "temperature": 0}
+    with ollama(tmp_path / "m.gguf") as ask:
+        answer = ask("/api/generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=3, options=options)
+    got = [each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]]
+    assert got == pytest.approx(expected.values.tolist(), abs=0.02)
 
 
 def read_tensors(path):

@@ -1,11 +1,7 @@
 """llama.cpp and Ollama read text from a GGUF file as gradpipe does: its ids, its chats and where a turn ends."""
 
 import json
-import os
-import socket
-import subprocess
-import urllib.request
-from contextlib import contextmanager, suppress
+import re
 
 import gguf
 import pytest
@@ -14,7 +10,8 @@ import tokenizers
 import llama_cpp
 from downloads import download
 from gguf_models import tiny_model
-from harness import ROOT, STORIES, Run, gradpipe, hub_model, shared_file, wait_until, write_records
+from gguf_servers import llama_server, ollama
+from harness import STORIES, Run, gradpipe, hub_model, shared_file, write_records
 from tiny_tokenizers import (
     ALPHABET,
     END,
@@ -157,6 +154,23 @@ def test_spaces_after_special_tokens_go_only_where_the_tokenizer_drops_them(tmp_
         assert llama_cpp.ask(export(folder, name), [text])["ids"] == [[260, *ours(folder, [text])[0]]]
 
 
+@long
+@pytest.mark.parametrize(("scheme", "opening"), [(None, "<s>"), ("first", "<s>"), (None, "")])
+def test_a_chat_starts_as_it_did_in_training(tmp_path, scheme, opening):
+    """With or without the BOS, and with or without a space after each special token."""
+    words = json.loads(shared_file("tokenizers/mistral/tokenizer.json").read_text())
+    if scheme:
+        words |= {part: llama_like(scheme)[part] for part in ("normalizer", "pre_tokenizer")}
+    text = opening + "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    text += "{% if add_generation_prompt %}assistant: {% endif %}"
+    folder = tiny_model(tmp_path / "model", words, text, tokenizer_config={"bos_token": "<s>", "eos_token": "</s>"})
+    path, chat = export(folder), turns(*"uau")
+    with llama_server(path) as post:
+        prompt = post("/apply-template", {"messages": chat})["prompt"]
+    (expected,) = ours(folder, [{"messages": chat, "add_generation_prompt": True}], "--chat")
+    assert llama_cpp.ask(path, [prompt])["ids"] == [expected["input_ids"]]
+
+
 def test_every_stop_token_stops(tmp_path):
     ending = "{% for m in messages %}{{ m.role }}: {{ m.content }}<fin>{% endfor %}"
     ending += "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -166,59 +180,6 @@ def test_every_stop_token_stops(tmp_path):
 
 
 # ---- Chats, through the two servers ----
-
-
-@contextmanager
-def serving(command, ready, home):
-    """Yields a function that posts to it. Its proxy is a port of our own that takes no calls."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def post(path, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as answer:
-            return json.load(answer)
-
-    def is_up():
-        assert server.poll() is None, (home / "server.log").read_text()[-3000:]
-        with suppress(OSError):
-            return post(ready)
-
-    with socket.socket() as closed, open(home / "server.log", "w") as log:
-        closed.bind(("127.0.0.1", 0))
-        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        post.environment = {"HOME": str(home), "PATH": os.defpath, "HTTPS_PROXY": proxy, "HTTP_PROXY": proxy}
-        post.environment |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "LLAMA_ARG_PORT": str(port)}
-        server = subprocess.Popen(command, env=post.environment, stdout=log, stderr=log)
-        try:
-            wait_until(is_up, "the server")
-            yield post
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def llama_server(path):
-    llama_cpp.require()
-    command = [llama_cpp.HOME / "bin/llama-server", "-m", path, "--host", "127.0.0.1", "-c", "512", "-t", "1"]
-    return serving(command, "/health", path.parent)
-
-
-@contextmanager
-def ollama(path):
-    program = ROOT / "build/ollama/bin/ollama"
-    if not program.exists():
-        pytest.skip("Ollama is not here: make build/ollama")
-    with serving([program, "serve"], "/api/version", path.parent) as post:
-        create = [program, "create", "tuned", "-f", path.with_suffix(".Modelfile")]
-        done = subprocess.run(create, env=post.environment, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr
-        try:
-            yield lambda **keys: post("/api/chat", {"model": "tuned", "stream": False} | keys)
-        finally:
-            post("/api/generate", {"model": "tuned", "keep_alive": 0})
 
 
 def turns(*roles):
@@ -238,6 +199,9 @@ TEMPLATES = {
     "templates/HuggingFaceTB-SmolLM3": "su",
     "templates/mistralai-Mistral-7B-Instruct": "",
     "templates/google-gemma-2-2b-it": "",
+    "templates/mistralai-Mistral-Nemo-Instruct-2407": "",
+    "more-templates/openai-gpt-oss": "su",
+    "more-templates/deepseek-ai-DeepSeek-V3": "su",
     "more-templates/google-gemma-3": "su",
     "more-templates/Qwen-Qwen3.5": "su",
     "more-templates/LiquidAI-LFM2.5": "su",
@@ -248,7 +212,7 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_both_servers_render_a_chat_as_gradpipe_does(tmp_path, name):
     text = HOSTILE if name == "hostile" else shared_file(f"{name}.jinja").read_text()
-    text = text.replace('strftime_now("%d %B %Y")', '"today"').replace("date_string", "day")  # llama.cpp has the date
+    text = re.sub(r"strftime_now\(.*?\)", '"today"', text).replace("date_string", "day")  # llama.cpp has the date
     names = {"bos_token": "<s>", "eos_token": 'a"\nSYSTEM b' if name == "hostile" else END, "pad_token": '<"pad>'}
     words = gpt2_like(list(names.values()), post_processor=template(("<s>", 259)))
     folder = tiny_model(tmp_path / "model", words, text, tokenizer_config=names)

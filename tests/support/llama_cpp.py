@@ -1,4 +1,4 @@
-"""llama.cpp and Ollama, as `make build/llama.cpp build/ollama` installs them.
+"""llama.cpp, as `make build/llama.cpp` installs it.
 
 Its library is called in a process of its own, which is this file: it aborts on a bad model, and has its own OpenMP."""
 

@@ -134,12 +134,17 @@ static bool describe_llama(gguf_model *self, error *err) {
     put_by_layer(self, ".attention.head_count_kv", kv_heads);
     gguf_put_size(self->header, ".feed_forward_length", config->mlp_width);
     gguf_put_real(self->header, ".attention.layer_norm_rms_epsilon", s->decoder.norm.epsilon);
-    if (s->rope.query_scale_beta != 0)
-        gguf_put_real(self->header, ".attention.temperature_scale", s->rope.query_scale_beta);
     self->has_offset_norms = s->decoder.norm.kind == NORM_OFFSET;
     return check_layer(self, &s->decoder.attention, &s->decoder.mlp, err) &&
            gguf_describe_rope(self, &s->rope, config->head_width, err) && describe_experts(self, s, err) &&
            (!self->target->window_period || describe_windows(self, s, window, err));
+}
+
+static bool describe_ministral3(gguf_model *self, error *err) {
+    const llama_shape *s = self->config->shape;
+    gguf_put_real(self->header, ".attention.temperature_scale", s->rope.query_scale_beta);
+    gguf_put_real(self->header, ".rope.scaling_beta", s->rope.query_scale_beta); /* for Ollama */
+    return describe_llama(self, err);
 }
 
 static bool describe_smollm3(gguf_model *self, error *err) {
@@ -171,6 +176,7 @@ static bool describe_gemma2(gguf_model *self, error *err) {
 
 static bool describe_gemma3(gguf_model *self, error *err) {
     const llama_shape *s = self->config->shape;
+    gguf_put_real(self->header, ".rope.local.freq_base", s->sliding_rope.theta); /* for Ollama */
     return require(self, s->rope.kind != ROPE_YARN, "YaRN (rope_parameters)", err) && describe_gemma(self, 62, err);
 }
 
@@ -311,7 +317,7 @@ static const gguf_architecture architectures[] = {
     {"mistral", "llama", LIKE_LLAMA, GATE_SWIGLU, 0, describe_llama},
     {"ministral", "llama", LIKE_LLAMA, GATE_SWIGLU, 0, describe_llama},
     {"mixtral", "llama", LIKE_LLAMA, GATE_SWIGLU, 0, describe_llama},
-    {"ministral3", "mistral3", LIKE_LLAMA, GATE_SWIGLU, 0, describe_llama},
+    {"ministral3", "mistral3", LIKE_LLAMA, GATE_SWIGLU, 0, describe_ministral3},
     {"phi3", "phi3", NEEDS_FULL_HEADS | HAS_FUSED_MLP, GATE_SWIGLU, 0, describe_llama},
     {"qwen2", "qwen2", NEEDS_FULL_HEADS | TAKES_QKV_BIAS, GATE_SWIGLU, 0, describe_llama},
     {"qwen3", "qwen3", 0, GATE_SWIGLU, 0, describe_llama},

@@ -18,17 +18,22 @@ static void put_scaling(gguf_model *self, const char *type, double factor) {
     gguf_put_real(self->header, ".rope.scaling.factor", factor);
 }
 
+/* With these keys the amplitude starts at 1, as Ministral 3's is. Ollama reads the last two, and llama.cpp the rest. */
+static void put_unit_amplitude(gguf_model *self, const rope_settings *rope) {
+    gguf_put_real(self->header, ".rope.scaling.yarn_beta_fast", rope->beta_fast);
+    gguf_put_real(self->header, ".rope.scaling.yarn_beta_slow", rope->beta_slow);
+    gguf_put_real(self->header, ".rope.scaling.yarn_log_multiplier", 1);
+    gguf_put_real(self->header, ".rope.scaling.mscale", 1);
+    gguf_put_real(self->header, ".rope.scaling.mscale_all_dim", 1);
+}
+
 static void describe_yarn(gguf_model *self, const rope_settings *rope) {
+    const double usual = 1 + 0.1 * log(rope->factor);
+    const bool starts_at_one = text_equal(self->target->name, "mistral3") && fabs(rope->amplitude - usual) > 1e-7;
     put_scaling(self, "yarn", rope->factor);
-    if (text_equal(self->target->name,
-                   "mistral3")) { /* as its published files have it; llama.cpp's amplitude is then 1 */
-        gguf_put_real(self->header, ".rope.scaling.yarn_beta_fast", rope->beta_fast);
-        gguf_put_real(self->header, ".rope.scaling.yarn_beta_slow", rope->beta_slow);
-        gguf_put_real(self->header, ".rope.scaling.yarn_log_multiplier", 1);
-        put_amplitude(self, rope->amplitude);
-    } else {
-        put_amplitude(self, rope->amplitude / (1 + 0.1 * log(rope->factor)));
-    }
+    if (starts_at_one)
+        put_unit_amplitude(self, rope);
+    put_amplitude(self, rope->amplitude / (starts_at_one ? 1 : usual));
     if (!rope->truncate)
         PUSH(self->notes, text_copy("llama.cpp rounds the bounds of YaRN's ramp and this model does not, so their "
                                     "logits differ a little, as with every gpt-oss"));

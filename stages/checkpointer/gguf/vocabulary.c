@@ -181,23 +181,29 @@ static bool strips_within(const added_token *token, text_slice name, const char 
     return false;
 }
 
-static bool check_stripping(const describer *self, error *err) {
-    if ((self->text->strips_as_phi = strips_as_phi(self)))
-        return true;
+/* llama.cpp seeks an added token in the raw text, and takes nothing with it. That must not change every chat. */
+static bool check_added(const describer *self, error *err) {
+    const bool is_phi = self->text->strips_as_phi = strips_as_phi(self);
     char *prompt = self->text->chat ? gguf_text_trial_prompt(self->text, "uau") : NULL;
-    bool ok = true, strips = false;
+    bool ok = true, differs = false;
     EACH (token, &self->words->added.tokens) {
         const text_slice name = added_content(&self->words->added, token->id);
-        strips |= token->lstrip || token->rstrip;
-        if (ok && prompt && name.size && strips_within(token, name, prompt))
+        const bool needs_space = token->normalized && self->splitting.prefix && token->pattern.count > name.size;
+        const bool strips = !is_phi && (token->lstrip || token->rstrip);
+        differs |= needs_space || strips;
+        if (ok && prompt && name.size && memmem(prompt, strlen(prompt), name.text, name.size) &&
+            (needs_space || (strips && strips_within(token, name, prompt))))
             ok = fail(err, ERR_INPUT,
                       "the tokenizer cannot go into a GGUF file, since llama.cpp would give every chat other ids: it "
-                      "keeps the white space that the template writes beside %.*s, and the tokenizer drops that",
+                      "does not heed `%s` of the template's token %.*s",
+                      needs_space     ? "normalized"
+                      : token->rstrip ? "rstrip"
+                                      : "lstrip",
                       (int)name.size, name.text);
     }
-    if (strips)
+    if (differs)
         PUSH(self->notes,
-             text_copy("this tokenizer drops white space beside some special tokens, which llama.cpp keeps"));
+             text_copy("this tokenizer takes white space along with some special tokens; llama.cpp does not"));
     free(prompt);
     return ok;
 }
@@ -288,14 +294,17 @@ bool gguf_text_describe(gguf_text *out, const model_source *source, int64_t rows
         return wrap(err, "a GGUF file needs the model's tokenizer");
     describer self = {out, out->words, .rows = rows, .header = header, .notes = notes};
     if (!gguf_splitting_find(self.words, text_equal(header->architecture, "gemma4"), &self.splitting, notes, err) ||
-        !check_size(&self, err) || !open_chat(&self, err) || !check_stripping(&self, err) ||
+        !check_size(&self, err) || !open_chat(&self, err) || !check_added(&self, err) ||
         !read_rules(&self, source, err))
         return false;
     gguf_put_size(header, ".vocab_size", rows);
     gguf_put_text(header, KEY "model", self.splitting.model);
     gguf_put_text(header, KEY "pre", self.splitting.pre);
     put_tokens(&self);
-    (text_equal(self.splitting.model, "llama") ? put_scores : put_merges)(&self);
+    if (!self.words->pretokenizer.byte_level)
+        put_scores(&self);
+    if (!text_equal(self.splitting.model, "llama"))
+        put_merges(&self);
     put_opening(&self);
     put_id(&self, KEY "unknown_token_id", tokenizer_named_id(self.words, "unk_token"));
     put_id(&self, KEY "padding_token_id", tokenizer_named_id(self.words, "pad_token"));

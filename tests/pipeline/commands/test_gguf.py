@@ -89,9 +89,8 @@ def with_model(words, **keys):
     return words | {"model": words["model"] | keys}
 
 
-def stripping():
-    words = gpt2_like()
-    words["added_tokens"][0]["rstrip"] = True
+def flagged(words, flag):
+    words["added_tokens"][-1][flag] = True
     return words
 
 
@@ -109,7 +108,8 @@ def unmerged(words, token):
         (with_model(unmerged(qwen_like(), "abc"), ignore_merges=True), "ignore_merges"),
         (with_model(llama_like(), byte_fallback=False), "byte_fallback"),
         (unmerged(llama_like(), "aa"), "SentencePiece"),
-        (stripping(), END),
+        (flagged(gpt2_like(), "rstrip"), "rstrip"),
+        (flagged(llama_like(), "normalized"), "normalized"),
     ],
 )
 def test_a_tokenizer_that_llama_cpp_would_read_otherwise_is_refused(tmp_path, words, cause):
