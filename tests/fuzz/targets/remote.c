@@ -57,8 +57,8 @@ static worker *worker_of(int64_t family) {
     const model_spec spec = {&it->architecture,
                              {.frozen = true},
                              {.savings.recomputed_layers = family == 2 ? ALL_LAYERS : 0, .served = {1, LAYERS}}};
-    it->worker =
-        worker_new(&spec, on, (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS}, DTYPE_F32);
+    it->worker = worker_new(&spec, on, (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS},
+                            (frozen_home){.type = DTYPE_F32});
     return it->worker;
 }
 

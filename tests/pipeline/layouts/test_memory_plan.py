@@ -68,13 +68,19 @@ def test_chunks_keep_the_gradient_and_the_dropout_masks(tmp_path, family, kind, 
 )
 def test_where_inputs_and_the_embedding_wait_changes_no_bit(tmp_path, stored, layout):
     base = make_base(tmp_path / "base", UNTIED, stored) if stored else write_json(tmp_path / "config.json", UNTIED)
-    settings = {"run__steps": 3, "loader__split": "80/20"}
+    settings = {"run__steps": 3, "loader__split": "80/20", "run__tokenizer": "bytes"}
+    settings |= {"trainer__sample_prompts": "a | bcd", "trainer__sample_tokens": 4}
     plain = tuning(tmp_path, base, name="plain", **settings).run(*keys(layout))
     for home in ("host", "files"):
         run = tuning(tmp_path, base, name=home, **settings)
         run.run(*keys(f"{layout} offload_embedding={home} recompute=true offload_inputs=2"))
         assert_same_run(run, plain)
         assert run.series("device_bytes")[0] < plain.series("device_bytes")[0]
+        assert (
+            [each["answer"] for each in run.records("sample")]
+            == [each["answer"] for each in plain.records("sample")]
+            != []
+        )
     reports = [answer("eval", plain.folder, f"trainer.offload_embedding={home}") for home in ("none", "files")]
     assert reports[0]["loss"] == reports[1]["loss"]
 

@@ -55,6 +55,21 @@ def test_each_layout(tmp_path, name, tuning):
     try_layouts(tmp_path, FAMILY_CASES[name], LAYOUTS, **tuning)
 
 
+@each_case(lambda name, case: is_first_of_its_family(name, case) and case.config["model_type"] == "gemma4_text")
+def test_lora_takes_all_savings_for_long_rows(tmp_path, name):
+    case = FAMILY_CASES[name]
+    plain, run = (case.run(tmp_path, each, lively(tmp_path, case), **LORA) for each in ("plain", "run"))
+    keys = [
+        "trainer.recompute=true",
+        "trainer.recompute_layers=2",
+        "trainer.offload_inputs=1",
+        "trainer.chunk_tokens=13",
+    ]
+    if case.text_config.get("hidden_size_per_layer_input") or not case.config.get("tie_word_embeddings", True):
+        keys.append("trainer.offload_embedding=files")
+    assert_like(run.run(*keys), plain.run())
+
+
 @each_case(never)
 def test_threads_and_recomputation_change_no_bit(tmp_path, name):
     case = FAMILY_CASES[name]

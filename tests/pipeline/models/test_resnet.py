@@ -121,7 +121,9 @@ def test_no_layout_changes_the_bits_and_a_resumed_run_ends_the_same(tmp_path):
     settings |= {"loader__micro_batch": 3, "loader__augment": "crop_flip", "trainer__warmup": 0, **SAVING}
     plain = resnet_run(tmp_path, "plain", **settings).run()
     run = resnet_run(tmp_path, **settings)
-    for steps, layout in enumerate([["zero=3", "recompute=true"], ["offload=all"], ["zero=1", "threads=2"], []], 1):
+    for steps, layout in enumerate(
+        [["zero=3", "recompute=true", "offload_inputs=2"], ["offload=all"], ["zero=1", "threads=2"], []], 1
+    ):
         run.run(f"run.steps={steps}", *(f"trainer.{each}" for each in layout))
     assert run.weights_hash() == plain.weights_hash()
     assert running_statistics(run, 4) == running_statistics(plain, 4) != running_statistics(plain, 3)
@@ -194,8 +196,7 @@ def test_16_bits_follow_fp32(tmp_path, precision):
 @pytest.mark.parametrize("layout", [[], ["trainer.recompute=true", "trainer.kernels=sse2"]])
 def test_the_plan_is_what_a_run_takes(tmp_path, layout):
     run = resnet_run(tmp_path, loader__batch=5)
-    square_sum_bytes = 8  # the reducer's, which no plan counts
-    assert set(run.run(*layout).series("device_bytes")) == {run.check(*layout)["device_bytes"] + square_sum_bytes}
+    assert set(run.run(*layout).series("device_bytes")) == {run.check(*layout)["device_bytes"]}
 
 
 @pytest.mark.parametrize(

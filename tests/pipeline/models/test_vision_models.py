@@ -13,7 +13,7 @@ from vision_models import ODD_VIT, TIMM_BASIC, TRANSFORM, VIT, vit_run
 
 DROPPING = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 LORA = {"trainer__tune": "lora", "trainer__lr": 0.3}
-ALL_AT_ONCE = "replicas=2 zero=3 offload=all recompute=true tensor_parallel=2"
+ALL_AT_ONCE = "replicas=2 zero=3 offload=all recompute=true tensor_parallel=2 chunk_tokens=7 offload_inputs=9"
 
 
 def try_layouts(tmp_path, config, layouts, tolerance=TOLERANCE, **settings):

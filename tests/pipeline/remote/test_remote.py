@@ -340,7 +340,7 @@ def test_a_clients_memory_does_not_grow_with_the_layers(tmp_path):
     assert deep["parameters"] > 50 * shallow["parameters"] and deep["device_bytes"] == shallow["device_bytes"]
     model = config(tmp_path, num_hidden_layers=40)
     run = client(tmp_path, model, "run", "prompt", run__steps=1).run(*through(*serve(tmp_path, model, "0:40")))
-    assert run.series("device_bytes")[0] <= shallow["device_bytes"] + 8
+    assert run.series("device_bytes")[0] <= shallow["device_bytes"]
 
 
 def test_what_does_not_go_with_remote_layers_is_refused_by_name(tmp_path):
