@@ -197,6 +197,7 @@ class Runner:
             "checkpointer": ["every=never"],
         }
         sections["trainer"] += ["warmup=0", f"profile_every={work.steps + 1 if deterministic else 'never'}"]
+        sections["trainer"] += ["recompute=false", "offload=none"]  # like the peer, it halves a pass that does not fit
         command = [str(self.build / "bin/gradpipe"), "run", *gradpipe_settings(work, rows)]
         command += [f"{section}.{setting}" for section, settings in sections.items() for setting in settings]
         entry = Entry("gradpipe, deterministic" if deterministic else "gradpipe, any order", micro_batch)
