@@ -412,6 +412,7 @@ typedef struct {
     rank_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
 } hash_sum_args;
 
+#include "compute/adapter_kernels.h"
 #include "compute/balance_kernels.h"
 #include "compute/delta_kernels.h"
 #include "compute/expert_kernels.h"
@@ -428,6 +429,7 @@ typedef struct {
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(gate_rows) K(gate_rows_grad) K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) \
     K(square_sum) K(adamw) K(adamw8bit) K(sgd) K(hash_sum) \
+    ADAPTER_KERNELS(K) \
     BALANCE_KERNELS(K) DELTA_KERNELS(K) EXPERT_KERNELS(K) HEAD_KERNELS(K) MIXER_KERNELS(K) IMAGE_KERNELS(K)
 /* clang-format on */
 

@@ -76,6 +76,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
+    S(scale_columns, round_rows(on, args->out, args->float_out ? 0 : args->rows, args->width, args->stride))          \
     S(add, round_flat(on, args->out, args->count))                                                                    \
     S(gather_rows, round_rows(on, args->out, args->rows, args->width, args->width))                                   \
     S(dropout, round_rows(on, args->out, args->rows, args->width, args->width))                                       \
@@ -124,6 +125,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
 /* The others store none, or only copies of activations that are rounded already. */
 /* clang-format off */
 #define STORES_NONE(K) \
+    K(load_values) K(dora_scales) K(column_dots) K(gather_columns) K(scatter_columns) K(replace_rows) K(move_columns) \
     K(balance_begin) K(balance_add) K(balance_sum) K(argmax) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(adamw8bit) K(sgd) \
     K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) K(store_pages) \

@@ -11,7 +11,10 @@
 #include "hub/hub.h"
 #include "hub/name.h"
 
-static const char low_rank_prefix[] = ADAPTER_PREFIX, low_rank_suffix[] = ".lora_A.weight";
+static const char low_rank_prefix[] = ADAPTER_PREFIX, low_rank_suffix[] = ".lora_A.weight",
+                  embedding_suffix[] = ".lora_embedding_A";
+/* peft would pass over a prompt's token rows and give other logits, so such an adapter has a type that it refuses. */
+static const char prompt_and_tokens[] = "PROMPT_AND_TOKENS";
 static const struct {
     const char *name, *peft_type;
 } kinds[] = {{"full", NULL}, {"lora", "LORA"}, {"prompt", "PROMPT_TUNING"}, {"deep_prompt", "DEEP_PROMPT"}};
@@ -20,8 +23,8 @@ const char *adapter_kind_name(adapter_kind kind) {
     return kinds[kind].name;
 }
 
-const char *adapter_peft_type(adapter_kind kind) {
-    return kinds[kind].peft_type;
+const char *adapter_peft_type(const adapter_settings *self) {
+    return self->kind == ADAPTER_PROMPT && self->token_indices ? prompt_and_tokens : kinds[self->kind].peft_type;
 }
 
 double adapter_scale(const adapter_settings *self) {
@@ -40,12 +43,27 @@ file_path adapter_low_rank_name(const char *module, char side) {
     return path_format("%s%s.lora_%c.weight", low_rank_prefix, module, side);
 }
 
+file_path adapter_embedding_factor_name(const char *module, char side) {
+    return path_format("%s%s.lora_embedding_%c", low_rank_prefix, module, side);
+}
+
+file_path adapter_magnitude_name(const char *module) {
+    return path_format("%s%s.lora_magnitude_vector", low_rank_prefix, module);
+}
+
 file_path adapter_head_name(adapter_kind kind, const char *tensor) {
     return path_format("%s%s", kind == ADAPTER_LORA ? ADAPTER_PREFIX : "base_model.", tensor);
 }
 
 static bool lies_within(const char *module, const char *outer) {
     return outer && strstr(path_format(".%s.", module).text, path_format(".%s.", outer).text);
+}
+
+bool adapter_trains_module(const adapter_settings *self, const char *module) {
+    EACH (listed, &self->trained_modules)
+        if (lies_within(module, *listed))
+            return true;
+    return false;
 }
 
 bool adapter_saves_module(const adapter_settings *self, const char *module) {
@@ -110,10 +128,10 @@ static bool is_among(const char *key, const char *const *keys, size_t count) {
 /* PEFT keeps gaining variants, each switched on by a key use_NAME or NAME_config, so one of those is refused unless it
  * is known to be harmless: built here, or a detail of init_lora_weights. */
 static bool changes_maths(const char *key) {
-    static const char *const unbuilt[] = {"bias", "lora_bias", "layer_replication", "trainable_token_indices",
-                                          "alora_invocation_tokens"};
-    static const char *const harmless[] = {"use_rslora",   "runtime_config", "megatron_config", "eva_config",
-                                           "loftq_config", "corda_config",   "astra_config",    "lora_ga_config"};
+    static const char *const unbuilt[] = {"bias", "lora_bias", "layer_replication", "alora_invocation_tokens"};
+    static const char *const harmless[] = {"use_rslora",      "use_dora",     "runtime_config",
+                                           "megatron_config", "eva_config",   "loftq_config",
+                                           "corda_config",    "astra_config", "lora_ga_config"};
     return is_among(key, unbuilt, COUNT(unbuilt)) ||
            ((text_starts(key, "use_") || text_ends(key, "_config")) && !is_among(key, harmless, COUNT(harmless)));
 }
@@ -137,20 +155,34 @@ static double figure_or(const json_t *config, const char *key, double fallback) 
     return json_object_get(config, key) ? json_get_figure(config, key) : fallback;
 }
 
-static bool is_rank(const json_t *value) {
-    return json_integer_value(value) >= 1 && json_integer_value(value) <= 1 << 16;
+bool adapter_check_token_ids(const json_t *ids, error *err) {
+    json_t *seen = json_object();
+    const json_t *id;
+    size_t index;
+    json_array_foreach (ids, index, id)
+        if (json_is_integer(id) && json_integer_value(id) >= 0 && json_integer_value(id) < MOST_TUNED_VOCABULARY)
+            json_object_set_new(seen, figure_count(json_integer_value(id)).text, json_true());
+    const bool ok = json_array_size(ids) && json_object_size(seen) == json_array_size(ids);
+    json_decref(seen);
+    return ok || fail(err, ERR_INPUT, "trainable_token_indices must list token ids, each once");
 }
 
-static bool check_patterns(const json_t *config, error *err) {
-    const char *pattern;
-    json_t *value;
-    json_object_foreach (json_object_get(config, "rank_pattern"), pattern, value)
-        if (!is_rank(value))
-            return fail(err, ERR_INPUT, "rank_pattern must give whole numbers from 1 to %d", 1 << 16);
-    json_object_foreach (json_object_get(config, "alpha_pattern"), pattern, value)
-        if (!(json_number_value(value) > 0 && json_number_value(value) < 1e9))
-            return fail(err, ERR_INPUT, "alpha_pattern must give numbers above 0");
-    return true;
+/* What trains of the base itself. */
+static bool read_trained_parts(adapter_settings *out, error *err) {
+    json_t *indices = json_object_get(out->config, "trainable_token_indices"), *each;
+    const char *key;
+    size_t index;
+    json_array_foreach (json_object_get(out->config, "modules_to_save"), index, each)
+        if (json_is_string(each))
+            PUSH(&out->trained_modules, text_copy(json_string_value(each)));
+    out->keeps_tied = json_get_flag(out->config, "ensure_weight_tying");
+    if (is_unused(indices))
+        return true;
+    out->token_indices = json_incref(indices);
+    json_object_foreach (indices, key, each)
+        if (!adapter_check_token_ids(each, err))
+            return false;
+    return json_is_object(indices) || adapter_check_token_ids(indices, err);
 }
 
 static bool read_settings(adapter_settings *out, error *err) {
@@ -158,6 +190,7 @@ static bool read_settings(adapter_settings *out, error *err) {
     const char *type = json_get_text(config, "peft_type");
     for (adapter_kind kind = ADAPTER_LORA; kind < COUNT(kinds); kind++)
         out->kind = text_equal(type, kinds[kind].peft_type) ? kind : out->kind;
+    out->kind = text_equal(type, prompt_and_tokens) ? ADAPTER_PROMPT : out->kind;
     if (out->kind == ADAPTER_NONE)
         return fail(err, ERR_INPUT, "peft_type \"%s\" is not supported; LORA, PROMPT_TUNING and DEEP_PROMPT are",
                     type ? type : "");
@@ -165,6 +198,8 @@ static bool read_settings(adapter_settings *out, error *err) {
     out->alpha = figure_or(config, "lora_alpha", 8);
     out->dropout = figure_or(config, "lora_dropout", 0);
     out->stabilised = json_get_flag(config, "use_rslora");
+    out->dora = out->kind == ADAPTER_LORA && json_get_flag(config, "use_dora");
+    out->patterns = json_incref(out->config);
     out->prompt_rows = json_get_integer(config, "num_virtual_tokens", 0);
     if (out->kind != ADAPTER_LORA && (out->prompt_rows < 1 || out->prompt_rows > 1 << 20))
         return fail(err, ERR_INPUT, "num_virtual_tokens must be a whole number from 1 to %d", 1 << 20);
@@ -172,7 +207,7 @@ static bool read_settings(adapter_settings *out, error *err) {
         return fail(err, ERR_INPUT, "r must be a whole number from 1 to %d", 1 << 16);
     if (!(out->alpha > 0 && out->alpha < 1e9 && out->dropout >= 0 && out->dropout < 0.9999))
         return fail(err, ERR_INPUT, "lora_alpha must be above 0, and lora_dropout from 0 to below 1");
-    return check_features(out->config, err) && check_patterns(config, err);
+    return check_features(out->config, err) && adapter_check_patterns(config, err) && read_trained_parts(out, err);
 }
 
 static json_t *numbered_classes(int64_t count) {
@@ -237,8 +272,9 @@ static bool read_tensor_names(const char *folder, adapter_settings *out, error *
     bool ok = true;
     for (size_t i = 0; ok && i < tensor_store_count_with_joined(files); i++) {
         const char *name = tensor_store_at(files, i)->is_part ? "" : tensor_store_at(files, i)->name;
-        size_t frame = strlen(low_rank_prefix) + strlen(low_rank_suffix);
-        if (text_starts(name, low_rank_prefix) && text_ends(name, low_rank_suffix) && strlen(name) > frame)
+        const char *suffix = text_ends(name, embedding_suffix) ? embedding_suffix : low_rank_suffix;
+        size_t frame = strlen(low_rank_prefix) + strlen(suffix);
+        if (text_starts(name, low_rank_prefix) && text_ends(name, suffix) && strlen(name) > frame)
             ok = add_target(
                 files, path_format("%.*s", (int)(strlen(name) - frame), name + strlen(low_rank_prefix)).text, out, err);
     }
@@ -261,6 +297,7 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     if (path_exists(path.text) && !json_read_file(path.text, &extras, err))
         return false;
     out->base_seed = json_get_integer(extras, "base_seed", -1);
+    out->vocabulary = MAX(json_get_integer(extras, "vocabulary", 0), 0);
     if (json_get_text(extras, "base_hash"))
         snprintf(out->base_hash.text, sizeof out->base_hash.text, "%s", json_get_text(extras, "base_hash"));
     out->base_is_nf4 = text_equal(json_get_text(extras, "base_quantize"), "nf4");
@@ -284,16 +321,6 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     return true;
 }
 
-static bool check_one_size(const json_t *config, const char *module, error *err) {
-    static const char *const keys[] = {"rank_pattern", "alpha_pattern"};
-    for (size_t i = 0; i < COUNT(keys); i++)
-        if (adapter_pattern_entry(config, keys[i], module) ||
-            adapter_pattern_entry(config, keys[i], path_format("%s.weight", module).text))
-            return fail(err, ERR_INPUT, "%s is supported only for a mixture's experts, and it names %s", keys[i],
-                        module);
-    return true;
-}
-
 static bool is_of_experts(const char *target) {
     return text_ends(target, ".experts." EXPERTS_GATE_UP) || text_ends(target, ".experts." EXPERTS_DOWN);
 }
@@ -301,10 +328,10 @@ static bool is_of_experts(const char *target) {
 /* A run's own folders hold what it trained, in whatever case its targets were written. */
 static bool check_targets(const char *folder, const adapter_settings *self, error *err) {
     const bool is_of_run = checkpoint_is(folder) || path_exists(path_join(folder, FINAL_STAMP).text);
+    /* Whether peft loads the experts' depends on the family. A tied head's follow from the embedding's. */
     EACH (module, &self->targets)
-        if (!is_of_experts(*module) && /* whether peft loads those depends on the family */
-            !(adapter_check_target(self->config, *module, is_of_run, err) &&
-              check_one_size(self->config, *module, err)))
+        if (!is_of_experts(*module) && !(self->keeps_tied && text_equal(*module, "lm_head")) &&
+            !adapter_check_target(self->config, *module, is_of_run, err))
             return wrap(err, "%s", path_join(folder, ADAPTER_CONFIG).text);
     return true;
 }
@@ -323,6 +350,9 @@ bool adapter_read(const char *folder, adapter_settings *out, error *err) {
 
 void adapter_free(adapter_settings *self) {
     text_list_free(&self->targets);
+    text_list_free(&self->trained_modules);
+    json_decref(self->patterns);
+    json_decref(self->token_indices);
     json_decref(self->config);
     json_decref(self->classes);
     free(self->base_source);

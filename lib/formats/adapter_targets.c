@@ -4,20 +4,25 @@
 
 #include "formats/adapter.h"
 
-/* As Python's re.fullmatch. */
-static bool matches_pattern(const char *pattern, const char *module) {
+/* NULL if it is no regular expression. */
+static OnigRegex compile(const char *pattern) {
     OnigEncoding encodings[] = {ONIG_ENCODING_UTF8};
     onig_initialize(encodings, 1);
     char *whole = text_format("(?:%s)$", pattern);
-    const OnigUChar *text = (const OnigUChar *)module;
     OnigRegex regex;
-    bool matches = false;
-    if (onig_new(&regex, (OnigUChar *)whole, (OnigUChar *)whole + strlen(whole), ONIG_OPTION_NONE, ONIG_ENCODING_UTF8,
-                 ONIG_SYNTAX_PERL_NG, NULL) == ONIG_NORMAL) {
-        matches = onig_match(regex, text, text + strlen(module), text, NULL, ONIG_OPTION_NONE) >= 0;
-        onig_free(regex);
-    }
+    const int status = onig_new(&regex, (OnigUChar *)whole, (OnigUChar *)whole + strlen(whole), ONIG_OPTION_NONE,
+                                ONIG_ENCODING_UTF8, ONIG_SYNTAX_PERL_NG, NULL);
     free(whole);
+    return status == ONIG_NORMAL ? regex : NULL;
+}
+
+/* As Python's re.fullmatch. */
+static bool matches_pattern(const char *pattern, const char *module) {
+    const OnigUChar *text = (const OnigUChar *)module;
+    OnigRegex regex = compile(pattern);
+    const bool matches = regex && onig_match(regex, text, text + strlen(module), text, NULL, ONIG_OPTION_NONE) >= 0;
+    if (regex)
+        onig_free(regex);
     return matches;
 }
 
@@ -57,18 +62,50 @@ bool adapter_selects_parameter(const json_t *config, const char *parameter) {
     return json_is_array(targets) && selects(targets, parameter, false);
 }
 
-const json_t *adapter_pattern_entry(const json_t *config, const char *key, const char *name) {
-    const char *pattern;
-    json_t *value;
-    json_object_foreach (json_object_get(config, key), pattern, value)
-        if (matches_pattern(path_format("(.*\\.)?(%s)", pattern).text, name))
-            return value;
-    return NULL;
+/* An adapter may have an entry for each of hundreds of modules, so a plain name is matched without compiling it. */
+bool adapter_pattern_names(const char *pattern, const char *name) {
+    const size_t size = strlen(pattern), whole = strlen(name);
+    if (strpbrk(pattern, "\\^$|?*+()[]{}"))
+        return matches_pattern(path_format("(.*\\.)?(%s)", pattern).text, name);
+    bool same = size == whole || (size < whole && name[whole - size - 1] == '.');
+    for (size_t i = 0; same && i < size; i++)
+        same = pattern[i] == '.' || pattern[i] == name[whole - size + i];
+    return same;
 }
 
-double adapter_pattern_value(const json_t *config, const char *key, const char *name, double fallback) {
-    const json_t *entry = adapter_pattern_entry(config, key, name);
-    return entry ? json_number_value(entry) : fallback;
+double adapter_pattern_value(const json_t *patterns, const char *key, const char *name, double fallback) {
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (json_object_get(patterns, key), pattern, value)
+        if (adapter_pattern_names(pattern, name))
+            return json_number_value(value);
+    return fallback;
+}
+
+static bool check_expression(const char *key, const char *pattern, error *err) {
+    OnigRegex regex = compile(pattern);
+    if (!regex)
+        return fail(err, ERR_INPUT, "%s has `%s`, which is no regular expression", key, pattern);
+    onig_free(regex);
+    return true;
+}
+
+bool adapter_check_patterns(const json_t *patterns, error *err) {
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (json_object_get(patterns, "rank_pattern"), pattern, value) {
+        if (json_integer_value(value) < 1 || json_integer_value(value) > 1 << 16)
+            return fail(err, ERR_INPUT, "rank_pattern must give whole numbers from 1 to %d", 1 << 16);
+        if (!check_expression("rank_pattern", pattern, err))
+            return false;
+    }
+    json_object_foreach (json_object_get(patterns, "alpha_pattern"), pattern, value) {
+        if (!(json_number_value(value) > 0 && json_number_value(value) < 1e9))
+            return fail(err, ERR_INPUT, "alpha_pattern must give numbers above 0");
+        if (!check_expression("alpha_pattern", pattern, err))
+            return false;
+    }
+    return true;
 }
 
 bool adapter_check_target(const json_t *config, const char *module, bool any_case, error *err) {

@@ -21,6 +21,11 @@ struct generator {
     generated_tokens made;
 };
 
+static int64_t new_weights_version(void) {
+    static _Atomic int64_t last;
+    return ++last;
+}
+
 static int64_t spare_bytes(device *on) {
     const int64_t free_bytes =
         on->traits.has_own_memory ? device_find_room(on).bytes - on->held_bytes : memory_available_bytes();
@@ -53,7 +58,7 @@ generator *generator_new(const generator_settings *given) {
     const int64_t sequences = self->settings.most_sequences, tokens = self->settings.pass_tokens;
     const int64_t kept = MAX(sequences / 4, 3);
     ragged_init(&self->rows, on, (ragged_capacity){tokens, positions, .prompt_rows = prompt_rows});
-    self->tape = (tape){on, &self->rows, .gradient_scale = 1};
+    self->tape = (tape){on, &self->rows, .gradient_scale = 1, .weights_version = new_weights_version()};
     if (given->lender) {
         self->tape.tensor_group = given->lender->tensor_group;
         self->tape.shard_prefetch = given->lender->shard_prefetch;
@@ -119,6 +124,7 @@ bool generator_has_room(const generator *self) {
 }
 
 void generator_forget(generator *self) {
+    self->tape.weights_version = new_weights_version();
     CHECK(!generator_unfinished(self));
     scheduler_forget(&self->scheduler);
 }

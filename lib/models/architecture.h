@@ -1,4 +1,5 @@
-/* A model's architecture: what its config.json says. It is read once and never changed. To add a family, write its file
+/* A model's architecture: what its config.json says. It is read once, and changes only where a tuning amends
+ * its vocabulary (adapters/vocabulary.h). To add a family, write its file
  * and list it in families/families.h. */
 #pragma once
 
@@ -22,6 +23,11 @@ typedef struct {
 #define CLASSIFIER_KEY "classification_head"
 
 typedef enum { INPUT_TOKENS, INPUT_PIXELS } model_input;
+
+/* Ids `first` to `end` - 1. */
+typedef struct {
+    int64_t first, end;
+} token_range;
 
 /* What a model can do. No family states these: they are read off the parameters that it declares. */
 typedef struct {
@@ -72,11 +78,19 @@ struct model_architecture {
     head_problem problem; /* of that head */
     head_texts texts;     /* that it was trained on */
     model_features has;
+    /* What a tuning has amended. Zeroed, nothing. */
+    int64_t stored_vocabulary; /* of the files, if `vocabulary` is another */
+    token_range new_tokens;    /* whose rows start at the mean of those before them */
+    bool unties_head;          /* which then starts as a copy of `tied_source` */
 };
 
 /* A failure leaves nothing to free. */
 bool architecture_read(const char *path, model_architecture *out, error *err);
 void architecture_free(model_architecture *self);
+
+static inline bool architecture_ties_head(const model_architecture *self) {
+    return self->tied_source && !self->unties_head;
+}
 
 /* How many tokens an image is. To a convolutional network it is one. */
 static inline int64_t architecture_image_tokens(const model_architecture *self) {

@@ -4,6 +4,8 @@
 #include "formats/vocab_file.h"
 #include "formats/weights_hash.h"
 #include "models/adapters/apply.h"
+#include "models/adapters/first_values.h"
+#include "models/adapters/vocabulary.h"
 #include "models/frozen_base.h"
 #include "models/wrapped.h"
 #include "nn/store/host_table.h"
@@ -98,7 +100,7 @@ static bool open_named_base(const char *typed, const adapter_settings *settings,
     return true;
 }
 
-static bool fit_adapter(model_source *source, const model_architecture *architecture, error *err) {
+static bool fit_adapter(model_source *source, model_architecture *architecture, error *err) {
     adapter_settings *adapter = &source->adapter;
     const bool base_names_them =
         adapter->lacks_labels && json_array_size(source->classes) == json_array_size(adapter->classes);
@@ -110,6 +112,7 @@ static bool fit_adapter(model_source *source, const model_architecture *architec
         source->texts = adapter->texts;
     return (check_base_adapter(source, adapter, err) &&
             wrapped_fit_adapter(architecture, source->adapter_folder.text, adapter, err) &&
+            vocabulary_fit_adapter(architecture, source->adapter_folder.text, adapter, err) &&
             adapter_check(adapter, architecture, err)) ||
            wrap(err, "%s", source->adapter_folder.text);
 }
@@ -182,6 +185,8 @@ static file_path former_norm_name(const char *name) {
 
 const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,
                                        const char *name) {
+    if (architecture->unties_head && text_equal(name, language_head))
+        name = architecture->tied_source;
     if (architecture->wrapper)
         return find_wrapped(architecture, files, name);
     const stored_tensor *found = tensor_store_find(files, name);
@@ -219,6 +224,7 @@ typedef struct {
     bool of_adapter;    /* else of a base model */
     bool replaces_head; /* a classifier's */
     bool headers_only;  /* so no hash is verified either */
+    bool of_base;       /* else of a checkpoint or an adapter */
     bool skips_head;    /* since an adapter brings its own, perhaps for other classes */
 } reading;
 
@@ -233,6 +239,8 @@ static bool check_leftover(const model *self, const tensor_store *files, const s
             return true;
     if (how->of_adapter ? self->tuning.adapter.has_towers && wrapper_adapts_tower(stored->name)
                         : architecture->wrapper && wrapper_is_tower(stored->name))
+        return true;
+    if (how->of_adapter && vocabulary_knows_tensor(self, stored->name))
         return true;
     const bool is_head = text_equal(wrapper_name_in_memory(stored->name).text, language_head);
     if (!stored->is_weight || (is_head && self->tuning.classes))
@@ -293,7 +301,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
         const stored_tensor *stored = name ? model_find_tensor(self->architecture, files, name) : NULL;
         if (stored)
             tensor_store_mark_used(files, stored, used);
-        if (how->skips_head && has_row_for_each_class(self, view))
+        if ((how->skips_head && has_row_for_each_class(self, view)) || (how->of_base && first_values_amend(self, view)))
             continue;
         if (how->replaces_head && has_row_for_each_class(self, view))
             ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
@@ -316,8 +324,12 @@ static bool read_folder(model *self, const reading *how, error *err) {
 }
 
 static bool read_base(model *self, const model_source *source, bool headers_only, error *err) {
-    const reading how = {source->base.folder.text, false, tuning_replaces_head(self->architecture, &self->tuning),
-                         headers_only, source->adapter.classes != NULL};
+    const reading how = {source->base.folder.text,
+                         false,
+                         tuning_replaces_head(self->architecture, &self->tuning),
+                         headers_only,
+                         .of_base = true,
+                         .skips_head = source->adapter.classes != NULL};
     return !source->base.has_weights || read_folder(self, &how, err);
 }
 
@@ -368,6 +380,7 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
                               self->architecture->init_deviation);
     }
     return read_base(self, source, false, err) && leave_tables_in_files(self, source, seed, err) &&
+           first_values_fill(self, source, source->base_seed >= 0 ? source->base_seed : seed, NULL, err) &&
            (!checks_hashes(self) || check_base_hash(source, err));
 }
 

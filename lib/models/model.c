@@ -1,6 +1,7 @@
 #include "models/model.h"
 
 #include "models/adapters/apply.h"
+#include "models/adapters/first_values.h"
 #include "models/quantization.h"
 
 bool model_check_device(const model_architecture *architecture, const device *on, error *err) {
@@ -19,6 +20,13 @@ ragged_capacity model_capacity(const model_architecture *architecture, ragged_ca
 
 int64_t model_outputs(const model *self) {
     return tuning_outputs(self->architecture, &self->tuning);
+}
+
+const tensor_view *model_view_of(const model *self, const parameter *owner) {
+    const tensor_view *view = self->parameters.views.items;
+    while (view->owner != owner)
+        view++;
+    return view;
 }
 
 static int64_t whole_elements(const parameter *self) {
@@ -54,7 +62,8 @@ static void apply_savings(model *self, const memory_savings *savings) {
         each->recomputed = true;
         each->offloads_input = layer < savings->offloaded_inputs;
     }
-    blocks_move_tables(&self->blocks, savings->embedding);
+    const bool must_load = savings->embedding == TABLE_IN_FILES && first_values_need_embedding(self);
+    blocks_move_tables(&self->blocks, must_load ? TABLE_ON_HOST : savings->embedding);
 }
 
 bool model_moves_activations(const model *self) {
@@ -102,6 +111,12 @@ void model_free(model *self) {
     }
     EACH (each, &self->modules)
         free(each->name);
+    for (token_table which = 0; which < TABLES; which++)
+        free(self->tables[which].name);
+    EACH (each, &self->dora_layers)
+        free(*each);
+    free(self->dora_layers.items);
+    free(self->copies.items);
     EACH (name, &self->unused_names)
         free(*name);
     free(self->unused_names.items);

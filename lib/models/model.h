@@ -68,6 +68,20 @@ typedef struct {
     int64_t load; /* where the block sums count their choices */
 } experts_module;
 
+typedef enum { TABLE_EMBEDDING, TABLE_HEAD, TABLES } token_table;
+
+/* A tensor of the adapter that starts as one of the base. Both are indices of views. */
+typedef struct {
+    size_t view, original;
+    const json_t *ids; /* of the rows that it takes; NULL for all */
+} view_copy;
+
+typedef struct {
+    dora_norms norms;
+    const linear_layer *layer;
+    size_t block;
+} dora_layer;
+
 struct model {
     const model_architecture *architecture;
     model_tuning tuning;
@@ -75,7 +89,12 @@ struct model {
     parameter_store parameters;
     block_list blocks;
     output_layer output; /* for the last block's result; its weights are in that block's groups */
-    VECTOR(linear_module) modules;
+    embedding_layer embedding;
+    linear_layer head;            /* a language head, as LoRA sees it */
+    linear_module tables[TABLES]; /* those two; one that the model lacks has no name */
+    VECTOR(view_copy) copies;
+    VECTOR(dora_layer *) dora_layers;
+    VECTOR(linear_module) modules; /* of the layers */
     VECTOR(experts_module) experts;
     block_sums sums;
     balance_loss balance;
@@ -99,6 +118,8 @@ model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_h
 /* The model's names, shapes and blocks, on a counting device of its own, so with no memory behind them. */
 model *model_outline(const model_spec *spec);
 void model_free(model *self);
+/* The first view of one of its parameters. */
+const tensor_view *model_view_of(const model *self, const parameter *owner);
 /* How many parameters a token meets: all but those of the experts that it does not choose. */
 int64_t model_active_parameters(const model *self);
 /* Whether a pass copies inputs or looked-up rows between the host and the device. */

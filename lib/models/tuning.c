@@ -17,6 +17,11 @@ bool tuning_replaces_head(const model_architecture *architecture, const model_tu
 json_t *tuning_export_config(const model_architecture *architecture, const model_tuning *tuning) {
     const model_wrapper *wrapper = architecture->wrapper;
     json_t *config = json_deep_copy(wrapper ? architecture->outer_json : architecture->json);
+    if (architecture->unties_head) {
+        json_object_set_new(config, "tie_word_embeddings", json_false());
+        json_object_set_new(wrapper_text_config(config), "tie_word_embeddings", json_false());
+        json_object_del(wrapper_text_config(config), "tie_embedding"); /* LFM2's spelling */
+    }
     if (!tuning->classes)
         return config;
     json_t *names = json_object(), *ids = json_object(), *name;

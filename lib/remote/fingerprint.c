@@ -10,7 +10,8 @@ static bool concerns_layers(const char *key) {
                                          "label2id",      "num_labels",
                                          "problem_type",  "dtype",
                                          "torch_dtype",   "transformers_version",
-                                         "use_cache",     "task_specific_params"};
+                                         "use_cache",     "task_specific_params",
+                                         "vocab_size"};
     for (size_t i = 0; i < COUNT(others); i++)
         if (text_equal(key, others[i]))
             return false;

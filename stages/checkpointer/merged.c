@@ -1,6 +1,7 @@
 #include "merged.h"
 
 #include "base/system/cores.h"
+#include "models/adapters/vocabulary.h"
 #include "models/wrapped.h"
 
 /* Before a hub's base is fetched. */
@@ -56,6 +57,7 @@ static bool open_outline(inference *self, const char *folder, quantize_choice qu
         return false;
     if (!frozen_base_choose(&self->source, &self->architecture, quantize, err))
         return blame(err, "--base-quantize");
+    vocabulary_untie_for_merging(&self->architecture, &self->tuning.adapter);
     const model_spec spec = inference_spec(self);
     const frozen_home frozen = frozen_base_home(&self->source, &self->architecture);
     model_free(self->model);
@@ -117,27 +119,19 @@ static bool read_quantized(const tensor_view *view, merged_tensor *out, error *e
     return ok;
 }
 
-bool merged_tensor_open(const merged_model *of, const tensor_view *view, merged_tensor *out, error *err) {
-    const stored_tensor *saved = of->adapter && view_trains(view) ? tensor_store_find(of->adapter, view->name) : NULL;
-    *out = (merged_tensor){.rows = view->rows,
-                           .columns = MAX(view->owner->columns, 1),
-                           .files = saved ? of->adapter : of->base,
-                           .stored =
-                               saved ? saved : model_find_tensor(&of->adapted.architecture, of->base, view->base_name)};
-    if (!out->stored)
-        return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
-    return read_quantized(view, out, err) &&
-           (!of->adapter || lora_delta_read(of->adapted.model, of->adapter, view, &out->delta, err));
-}
-
-void merged_tensor_close(merged_tensor *self) {
-    lora_delta_free(&self->delta);
-    EACH (matrix, &self->quantized)
-        free(matrix->blocks);
-    free(self->quantized.items);
+/* The adapter's tensor that takes the view's place; or NULL. */
+static const stored_tensor *find_trained(const merged_model *of, const tensor_view *view) {
+    const model *adapted = of->adapted.model;
+    const tensor_view *views = adapted->parameters.views.items;
+    EACH (copy, &adapted->copies)
+        if (!copy->ids && views + copy->original == view)
+            view = views + copy->view;
+    return of->adapter && view_trains(view) ? model_find_tensor(adapted->architecture, of->adapter, view->name) : NULL;
 }
 
 static bool read_base_rows(const merged_tensor *self, int64_t first_row, int64_t rows, float *out, error *err) {
+    if (self->table.architecture)
+        return base_tensor_read(&self->table, first_row * self->columns, rows * self->columns, out, err);
     if (!self->quantized.count)
         return tensor_store_read(self->files, self->stored, first_row * self->columns, rows * self->columns, out, err);
     const int64_t slab_rows = self->rows / (int64_t)self->quantized.count;
@@ -147,9 +141,48 @@ static bool read_base_rows(const merged_tensor *self, int64_t first_row, int64_t
     return true;
 }
 
+static bool survey(merged_tensor *self, error *err) {
+    const int64_t most_rows = divide_up(1 << 16, self->columns);
+    float *piece = NEW_ARRAY(float, most_rows * self->columns);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < self->rows; row += most_rows) {
+        ok = read_base_rows(self, row, MIN(most_rows, self->rows - row), piece, err);
+        lora_delta_survey(&self->delta, row, MIN(most_rows, self->rows - row), piece);
+    }
+    free(piece);
+    return ok;
+}
+
+bool merged_tensor_open(const merged_model *of, const tensor_view *view, merged_tensor *out, error *err) {
+    const stored_tensor *saved = find_trained(of, view);
+    *out = (merged_tensor){.rows = view->rows,
+                           .columns = MAX(view->owner->columns, 1),
+                           .files = saved ? of->adapter : of->base,
+                           .stored =
+                               saved ? saved : model_find_tensor(&of->adapted.architecture, of->base, view->base_name)};
+    if (!out->stored)
+        return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
+    const model *adapted = of->adapted.model;
+    if (!saved && !read_quantized(view, out, err))
+        return false;
+    if (!saved && first_values_amend(adapted, view) &&
+        !base_tensor_open(adapted, view, of->base, of->adapter, 0, &out->table, err))
+        return false;
+    return !of->adapter || (lora_delta_read(adapted, of->adapter, view, &out->delta, err) &&
+                            (!lora_delta_needs_survey(&out->delta) || survey(out, err)));
+}
+
+void merged_tensor_close(merged_tensor *self) {
+    base_tensor_close(&self->table);
+    lora_delta_free(&self->delta);
+    EACH (matrix, &self->quantized)
+        free(matrix->blocks);
+    free(self->quantized.items);
+}
+
 bool merged_tensor_read(const merged_tensor *self, int64_t first_row, int64_t rows, float *out, error *err) {
     if (!read_base_rows(self, first_row, rows, out, err))
         return false;
-    lora_delta_add(&self->delta, first_row, rows, out);
+    lora_delta_apply(&self->delta, first_row, rows, out);
     return true;
 }

@@ -7,6 +7,7 @@
 
 #include "generate/inference.h"
 #include "lora_delta.h"
+#include "models/adapters/first_values.h"
 #include "nn/store/quantized_weights.h"
 
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
     const stored_tensor *stored;
     VECTOR(quantized_matrix) quantized; /* of a quantised base: its slabs, which stand in for `stored` */
     bool transposed;                    /* the rows are those slabs' columns */
+    base_tensor table;                  /* read instead of those two, if it has an architecture */
     lora_delta delta;
 } merged_tensor;
 

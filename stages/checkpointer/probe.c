@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/system/cores.h"
 #include "generate/inference.h"
+#include "models/adapters/first_values.h"
 #include "nn/store/weights.h"
 
 enum { PROBE_IDS = 8, PROBE_TOKENS = PROBE_IDS * (PROBE_IDS + 1) / 2, MARGIN_BYTES = 256 << 20 };
@@ -83,8 +84,10 @@ static bool run_blocks(inference *self, error *err) {
     EACH (each, blocks) {
         EACH (view, &store->views)
             if (ok && is_streamed_by(each, view))
-                ok = weights_read_view(store, view, SLOT_WEIGHTS, files,
-                                       model_find_tensor(&self->architecture, files, view->base_name), err);
+                ok = first_values_amend(self->model, view)
+                         ? first_values_fill(self->model, &self->source, 0, view, err)
+                         : weights_read_view(store, view, SLOT_WEIGHTS, files,
+                                             model_find_tensor(&self->architecture, files, view->base_name), err);
         x = ok ? each->forward(&self->tape, each->weights, x) : NULL;
         if (ok && each == &blocks->items[blocks->count - 1])
             op_logits(&self->tape, x, &self->model->output, self->device_logits);

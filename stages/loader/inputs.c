@@ -21,6 +21,8 @@ static bool open_tokenizer(loader *self, error *err) {
         !tokenizer_open_adapted(folder, json_get_text(stage_fact(self->stage, "model"), "adapter_folder"),
                                 &self->tokenizer, err))
         return false;
+    if (!loader_add_tokens(self, err))
+        return false;
     const tokenizer *words = self->tokenizer;
     /* The fingerprint of data files is that of their ids, so it tells whether a setting matters to this run. */
     stage_fingerprint(self->stage, "run.tokenizer",
@@ -60,6 +62,10 @@ void loader_publish_tokenizer(const loader *self) {
         json_object_set_new(fact, "source", json_text(self->tokenizer_source.text));
     if (self->has_chats)
         json_object_set_new(fact, "has_chats", json_true());
+    EACH (token, &self->settings.add_tokens) {
+        json_object_update_missing_new(fact, json_build("{s[]}", "add_tokens"));
+        json_array_append_new(json_object_get(fact, "add_tokens"), json_string(*token));
+    }
     if (words && use.pad_id >= 0)
         json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
     if (words && !self->settings.tokenizer)

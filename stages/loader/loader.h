@@ -24,6 +24,7 @@ typedef struct {
     int64_t max_positions;                     /* that are left for a row */
     int64_t token_types;                       /* of a classifier's model; else 0 */
     tokenizer *tokenizer;                      /* NULL if there is none */
+    json_t *added_tokens;                      /* for the fact `data`; or NULL */
     chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
     error no_chat;
     part_list parts[SPLIT_COUNT]; /* by the option that names them */
@@ -167,3 +168,9 @@ bool loader_serve(loader *self, error *err);
 bool loader_show(const loader *self, error *err);
 /* The `index`th row of the first epoch, whose class is `label`. */
 bool loader_show_image(const loader *self, int64_t index, int32_t label, error *err);
+
+/* ---- added_tokens.c ---- */
+
+/* Once the tokenizer is open: replaces it by one that has run.add_tokens, and widens `vocabulary` for them. */
+bool loader_add_tokens(loader *self, error *err);
+bool loader_adds_token(const loader *self, int32_t id);

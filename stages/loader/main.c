@@ -20,6 +20,10 @@ static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, a vocab.txt, or bytes (ids 0-255 and end-of-text 256). "
              "Unset, it is the model's. Token ids need none."},
+    {"run.add_tokens", AT(add_tokens), .defines_weights = true,
+     .help =
+         "Special tokens to add to the tokenizer. Their rows start at the mean of the old ones, and train under any "
+         "trainer.tune. A token that the vocabulary already has keeps its row, which then trains too."},
     {"run.task", AT(objective), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help =
          "What is learned: each next token, a record's label, or an image's. The default is causal_lm; classify for "
@@ -198,6 +202,7 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
         json_object_set_new(fact, "rows",
                             json_build("{sI sI sI}", "train", splits[SPLIT_TRAIN].count, "valid",
                                        splits[SPLIT_VALID].count, "test", splits[SPLIT_TEST].count));
+    json_object_set(fact, "added_tokens", self.added_tokens);
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);

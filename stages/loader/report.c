@@ -239,7 +239,8 @@ bool loader_check_turn_end(const loader *self, error *err) {
     const json_t *model = stage_fact(self->stage, "model");
     int32_t end = self->has_chats ? chat_end_id(self->chat) : -1;
     if (end < 0 || stage_command_is(self->stage, "eval") || stage_command_is(self->stage, "data") ||
-        !json_is_false(json_object_get(model, "trains_vocabulary")) || model_stops_at(self, model, end))
+        !json_is_false(json_object_get(model, "trains_vocabulary")) || json_get_flag(model, "trains_head") ||
+        loader_adds_token(self, end) || model_stops_at(self, model, end))
         return true;
     buffer token = {0};
     buffer_append(&token, "", 0);
@@ -247,11 +248,12 @@ bool loader_check_turn_end(const loader *self, error *err) {
     error_set(
         err, ERR_INPUT,
         "the chat template ends a turn with %s (id %d), which is not among the model's own stop ids; a base model "
-        "has hardly learned that token, and with its embedding and head frozen it may never end its turn. Start "
-        "from the instruct model, set trainer.tune=full, or use a chat_template.jinja that ends turns with the "
+        "has hardly learned that token, and with its embedding and head frozen it may never end its turn. Set "
+        "`run.add_tokens=%s` to train its rows, start from the instruct model, set trainer.tune=full, or use a "
+        "chat_template.jinja that ends turns with the "
         "model's end-of-text token. If the model does know it, list %d under eos_token_id in its "
         "generation_config.json",
-        token.items, end, end);
+        token.items, end, token.items, end);
     free(token.items);
     return false;
 }

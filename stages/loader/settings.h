@@ -14,7 +14,7 @@ enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
 enum { MOST_BATCH_ROWS = 1 << 24 };
 
 typedef struct {
-    text_list sources[SPLIT_COUNT], mix, classes;
+    text_list sources[SPLIT_COUNT], mix, classes, add_tokens;
     text_list text_field, pair_field, prompt_field, response_field, reasoning_field, ignore_fields;
     const char *tokenizer, *label_field, *cache, *source;
     int64_t seed, split_seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;

@@ -8,6 +8,7 @@ import pytest
 from cases import CASES, gradpipe_run
 from harness import TINY_LLAMA, Run, gradpipe, write_json, write_records
 from stored_reference import REFERENCE, assert_follows_reference
+from tuning_models import VARIANTS
 
 CUDA = ["run.device=cuda", "trainer.replicas=1"]
 FP32 = [*CUDA, "trainer.precision=fp32"]
@@ -63,6 +64,47 @@ def test_tuning_with_dropout_follows_the_cpu(tmp_path, config, tune, precision, 
     here, there = Run(tmp_path, "cpu", **settings).run("run.device=cpu"), Run(tmp_path, "cuda", **settings).run(*CUDA)
     for field in ("loss", "grad_norm"):
         assert there.series(field) == pytest.approx(here.series(field), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("variant", "precision", "tolerance"),
+    [
+        ("dora", "fp32", 1e-4),
+        pytest.param("dora", "bf16", 2e-2, marks=pytest.mark.long),
+        pytest.param("tokens", "fp32", 1e-4, marks=pytest.mark.long),
+        pytest.param("tokens", "fp16", 5e-3, marks=pytest.mark.long),
+        pytest.param("tied", "bf16", 2e-2, marks=pytest.mark.long),
+    ],
+)
+def test_variants_of_lora_follow_the_cpu(tmp_path, variant, precision, tolerance):
+    settings = VARIANTS[variant] | {
+        "run__model": write_json(tmp_path / "config.json", {**TINY_LLAMA, "tie_word_embeddings": True}),
+        "run__steps": 3,
+        "trainer__tune": "lora",
+        "trainer__optimizer": "sgd",
+        "trainer__lr": 0.5,
+        "trainer__precision": precision,
+        "trainer__lora_dropout": 0.1 if precision == "bf16" else None,
+    }
+    here, there = Run(tmp_path, "cpu", **settings).run("run.device=cpu"), Run(tmp_path, "cuda", **settings).run(*CUDA)
+    for field in ("loss", "grad_norm"):
+        assert there.series(field) == pytest.approx(here.series(field), rel=tolerance)
+    if precision == "fp32":
+        asked = [
+            "generate",
+            there.folder,
+            "--prompt",
+            "a",
+            "--tokens",
+            4,
+            "--temperature",
+            0,
+            "--json",
+            "--precision",
+            "fp32",
+            "--device",
+        ]
+        assert json.loads(gradpipe(*asked, "cuda").stdout) == json.loads(gradpipe(*asked, "cpu").stdout)
 
 
 def test_a_frozen_16_bit_classifier_under_fp32_follows_the_cpu(tmp_path):

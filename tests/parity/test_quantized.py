@@ -198,3 +198,36 @@ def test_mxfp4_experts_are_read_as_they_are(tmp_path, layout):
     case = wide_case("gpt_oss")
     reference = save_as_mxfp4(case, tmp_path / "model")
     assert_lora_follows(tmp_path, case, tmp_path / "model", reference, 2, *layout.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "dropout", "layout"),
+    [
+        long("llama", 0, ""),
+        long("gpt2", 0, "trainer.tensor_parallel=2"),
+        long("llama", 0.2, "trainer.tensor_parallel=2 trainer.replicas=2 trainer.zero=3"),
+    ],
+)
+def test_dora_follows_peft_on_the_dequantized_weights(tmp_path, name, dropout, layout):
+    case = FamilyCase(OLDER[name].config, lora=OLDER[name].lora | {"use_dora": True})
+    base, keys = save_random_model(case, tmp_path / "model"), ["trainer.quantize=nf4", *layout.split()]
+    assert_lora_follows(tmp_path, case, base, dequantized(load(case, base)), 12, *keys)
+    losses = []
+    for dora in ("false", "true"):  # a new one starts as its base
+        run = case.run(tmp_path, model=base, run__steps=1, trainer__tune="lora", trainer__lora_dropout=dropout)
+        run.folder = tmp_path / dora
+        losses += run.run(*keys, f"trainer.dora={dora}", f"run.dir={run.folder}").series("loss")
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+
+
+@pytest.mark.long
+def test_modules_of_a_quantized_folder_train_whole(tmp_path):
+    case = FamilyCase(LLAMA.config, lora={"use_dora": True, "modules_to_save": ["k_proj", "down_proj", "norm"]})
+    folder, reference = save_with_bitsandbytes(case, tmp_path, bnb_4bit_quant_type="nf4")
+    assert_lora_follows(tmp_path, case, folder, reference, 3)
+    losses = []
+    for name, modules in [("plain", ""), ("whole", "k_proj, down_proj")]:
+        run = case.run(tmp_path, model=folder, run__steps=1, trainer__tune="lora")
+        run.folder = tmp_path / name
+        losses += run.run(f"trainer.train_modules={modules}", f"run.dir={run.folder}").series("loss")
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)

@@ -204,8 +204,6 @@ def test_an_adapter_keeps_the_labels_of_its_base(tmp_path):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"use_dora": True},
-        {"rank_pattern": {"q_proj": 2}},
         {"bias": "all"},
         {"init_lora_weights": "pissa"},
         {"kasa_config": {"beta": 0.1}},

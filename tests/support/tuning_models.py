@@ -12,6 +12,18 @@ GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_
 BLOOM = {"model_type": "bloom", "vocab_size": 257, "hidden_size": 32, "n_layer": 2, "n_head": 4, "hidden_dropout": 0.1}
 FAMILIES = {"llama": TINY_LLAMA, "gpt2": GPT2, "bloom": BLOOM}  # GPT-2's dropout is on unless its config says otherwise
 
+# For a tied Llama. The records of `tuning` have the token `a`.
+VARIANTS = {
+    "dora": {
+        "trainer__dora": "true",
+        "trainer__lora_targets": "q_proj, v_proj, down_proj, embed_tokens, lm_head",
+        "trainer__rank_pattern": "v_proj:3",
+    },
+    "tokens": {"run__add_tokens": "<|end|>, a", "trainer__train_modules": "norm, k_proj"},
+    "tied": {"run__add_tokens": "<|end|>", "trainer__train_modules": "lm_head", "trainer__ensure_weight_tying": "true"},
+    "prompt": {"kind": "deep_prompt", "run__add_tokens": "<|end|>, a"},
+}
+
 
 def make_base(folder, config, dtype="fp32"):
     """A model's folder, with the bytes tokenizer."""

@@ -58,6 +58,7 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
 
 /* Each list has a file of its own. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);
+ADAPTER_KERNELS(DECLARE_TRIAL)
 BALANCE_KERNELS(DECLARE_TRIAL)
 CACHE_KERNELS(DECLARE_TRIAL)
 DELTA_KERNELS(DECLARE_TRIAL)

@@ -1,5 +1,6 @@
 /* Adapters, applied to a model from outside: its own weights are frozen, and a few new ones train. A classification
- * head trains too. The new tensors have the names that PEFT saves them under. */
+ * head trains too, and so do the modules and the tokens' rows that the adapter names (trained.h). The new tensors have
+ * the names that PEFT saves them under. */
 #pragma once
 
 #include "models/model.h"
@@ -11,10 +12,15 @@ bool adapter_check(const adapter_settings *adapter, const model_architecture *ar
 /* Whether `targets` name the same layers as the adapter's. */
 bool adapter_targets_agree(const adapter_settings *adapter, const model_architecture *architecture,
                            const text_list *targets);
+/* The same for the modules that train whole. */
+bool adapter_modules_agree(const adapter_settings *adapter, const model_architecture *architecture,
+                           const text_list *modules);
 /* LoRA's targets if none are given. The list is the caller's. */
 text_list adapter_default_targets(const model_architecture *architecture);
 /* peft has no dropout for LoRA on a mixture's experts or router, and would not load such an adapter. */
 bool adapter_takes_dropout(const adapter_settings *adapter, const model_architecture *architecture);
+/* Whether a module of the layers trains whole. */
+bool adapter_trains_layers(const adapter_settings *adapter, const model_architecture *architecture);
 /* For model_new, between declaring and allocating: freezes what the tuning does not train, and adds its adapter. */
 void adapter_apply(model *self);
 

@@ -2,6 +2,7 @@
 
 #include "formats/adapter_targets.h"
 #include "formats/published/expert_files.h"
+#include "models/adapters/vocabulary.h"
 
 static const char *const projection_names[PROJECTIONS] = {EXPERTS_GATE_UP, EXPERTS_DOWN};
 
@@ -25,8 +26,33 @@ static bool names_module(const model *of, const char *target, const linear_modul
 bool targets_reach_module(const model *of, const adapter_settings *adapter, const linear_module *module) {
     EACH (target, &adapter->targets)
         if (names_module(of, *target, module))
-            return true;
+            return !adapter_trains_module(adapter, module->name);
     return false;
+}
+
+static bool names_table(const model *of, const char *target, token_table which) {
+    return of->tables[which].name && adapter_target_names(target, of->tables[which].name, false);
+}
+
+bool targets_reach_table(const model *of, const adapter_settings *adapter, token_table which) {
+    EACH (target, &adapter->targets)
+        if (names_table(of, *target, which))
+            return !vocabulary_trains_whole(of, adapter, which);
+    return false;
+}
+
+static lora_size size_by_pattern(const adapter_settings *adapter, const char *name, int times) {
+    return (lora_size){
+        (int64_t)adapter_pattern_value(adapter->patterns, "rank_pattern", name, (double)(times * adapter->rank)),
+        adapter_pattern_value(adapter->patterns, "alpha_pattern", name, times * adapter->alpha)};
+}
+
+static file_path name_for_patterns(const linear_module *module) {
+    return path_format("%s%s", module->name, module->is_parameter ? ".weight" : "");
+}
+
+lora_size targets_size_for_module(const adapter_settings *adapter, const linear_module *module) {
+    return size_by_pattern(adapter, name_for_patterns(module).text, 1);
 }
 
 /* The first that it names; or NULL. */
@@ -73,13 +99,10 @@ lora_size targets_size_for_experts(const model *of, const adapter_settings *adap
     const bool is_named =
         is_down ? names_down(of, adapter, experts) : any_names_part(adapter, experts, EXPERTS_GATE_UP);
     const bool by_former_name = former && reaches_former(adapter, experts, is_down ? former->down : former->gate);
-    if (!is_named && (!by_former_name || adapter->config))
+    if ((!is_named && (!by_former_name || adapter->config)) || adapter_trains_module(adapter, experts->name))
         return (lora_size){0};
-    const int times = by_former_name && !is_down ? 2 : 1;
-    const file_path name = path_format("%s.%s", experts->name, projection_names[which]);
-    return (lora_size){
-        (int64_t)adapter_pattern_value(adapter->config, "rank_pattern", name.text, (double)(times * adapter->rank)),
-        adapter_pattern_value(adapter->config, "alpha_pattern", name.text, times * adapter->alpha)};
+    return size_by_pattern(adapter, path_format("%s.%s", experts->name, projection_names[which]).text,
+                           by_former_name && !is_down ? 2 : 1);
 }
 
 bool targets_reach_parameters(const model *of, const adapter_settings *adapter) {
@@ -154,13 +177,17 @@ text_list targets_by_default(const model *of) {
 /* ---- Checks ---- */
 
 static bool check_target(const model *of, const char *target, error *err) {
-    if (module_named(of, target) || names_experts(of, target))
+    if (module_named(of, target) || names_experts(of, target) || names_table(of, target, TABLE_EMBEDDING) ||
+        names_table(of, target, TABLE_HEAD))
         return true;
     json_t *kinds = list_kinds(of, true), *kind;
     buffer known = {0};
     size_t index;
     json_array_foreach (kinds, index, kind)
         buffer_print(&known, "%s, ", json_string_value(kind));
+    for (token_table which = 0; which < TABLES; which++)
+        if (of->tables[which].name)
+            buffer_print(&known, "%s, ", name_end(of->tables[which].name, 1));
     error_set(err, ERR_INPUT, "LoRA cannot be applied to `%s`; in this %s model it takes %sor " ADAPTER_ALL_LINEAR,
               target, of->architecture->family->type, known.items);
     json_decref(kinds);
@@ -191,13 +218,34 @@ bool targets_check(const model *of, const adapter_settings *adapter, error *err)
     EACH (experts, &of->experts)
         if (!check_experts(of, adapter, experts, err))
             return false;
-    return true;
+    return !adapter->dora || !targets_reach_parameters(of, adapter) ||
+           fail(err, ERR_INPUT,
+                "DoRA cannot apply to a mixture's experts or router, as in peft; name other modules, such as q_proj, "
+                "k_proj, v_proj, o_proj");
+}
+
+text_list targets_reached(const model *of, const adapter_settings *adapter) {
+    text_list names = {0};
+    for (token_table which = 0; which < TABLES; which++)
+        if (targets_reach_table(of, adapter, which))
+            PUSH(&names, text_copy(of->tables[which].name));
+    EACH (module, &of->modules)
+        if (targets_reach_module(of, adapter, module))
+            PUSH(&names, text_copy(name_for_patterns(module).text));
+    EACH (experts, &of->experts)
+        for (expert_projection which = 0; which < PROJECTIONS; which++)
+            if (targets_size_for_experts(of, adapter, experts, which).rank)
+                PUSH(&names, text_format("%s.%s", experts->name, projection_names[which]));
+    return names;
 }
 
 /* ---- For peft ---- */
 
 static json_t *list_modules(const model *of, const adapter_settings *adapter) {
     json_t *list = json_array();
+    for (token_table which = 0; which < TABLES; which++)
+        if (targets_reach_table(of, adapter, which))
+            list_once(list, name_end(of->tables[which].name, 1));
     EACH (target, &adapter->targets) {
         if (!text_equal(*target, ADAPTER_ALL_LINEAR))
             continue;
@@ -245,21 +293,25 @@ static json_t *list_parameters(const model *of, const adapter_settings *adapter)
     return list;
 }
 
-/* For the experts whose gate_up_proj has twice the rank. */
+static void add_pattern(json_t *config, const char *key, const char *pattern, json_t *value) {
+    json_object_update_missing_new(config, json_build("{s{}}", key));
+    json_object_update_missing_new(json_object_get(config, key), json_build("{so}", pattern, value));
+}
+
+/* The adapter's own come first, so they count before those for the experts whose gate_up_proj has twice the rank. */
 static void add_patterns(json_t *config, const model *of, const adapter_settings *adapter) {
     json_t *doubled = json_array(), *keys = json_array(), *key;
+    adapter_settings plain = *adapter;
+    plain.patterns = NULL;
     EACH (experts, &of->experts)
-        if (targets_size_for_experts(of, adapter, experts, PROJECTION_GATE_UP).rank > adapter->rank)
+        if (targets_size_for_experts(of, &plain, experts, PROJECTION_GATE_UP).rank > adapter->rank)
             json_array_append_new(doubled, json_sprintf("%s." EXPERTS_GATE_UP, experts->name));
     add_parameters(keys, doubled, of);
-    if (json_array_size(keys))
-        json_object_update_new(config, json_build("{s{} s{}}", "rank_pattern", "alpha_pattern"));
+    json_object_update_new(config, json_deep_copy(adapter->patterns));
     size_t index;
     json_array_foreach (keys, index, key) {
-        json_object_set_new(json_object_get(config, "rank_pattern"), json_string_value(key),
-                            json_integer(2 * adapter->rank));
-        json_object_set_new(json_object_get(config, "alpha_pattern"), json_string_value(key),
-                            adapter_alpha_json(2 * adapter->alpha));
+        add_pattern(config, "rank_pattern", json_string_value(key), json_integer(2 * adapter->rank));
+        add_pattern(config, "alpha_pattern", json_string_value(key), adapter_alpha_json(2 * adapter->alpha));
     }
     json_decref(keys);
 }

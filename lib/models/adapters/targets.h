@@ -18,7 +18,12 @@ typedef struct {
     double alpha;
 } lora_size;
 
+/* As in peft, they pass over what trains whole, and all-linear has neither the embedding nor the head. */
 bool targets_reach_module(const model *of, const adapter_settings *adapter, const linear_module *module);
+bool targets_reach_table(const model *of, const adapter_settings *adapter, token_table which);
+/* The full names of all that they reach, as a pattern sees them. The list is the caller's. */
+text_list targets_reached(const model *of, const adapter_settings *adapter);
+lora_size targets_size_for_module(const adapter_settings *adapter, const linear_module *module);
 lora_size targets_size_for_experts(const model *of, const adapter_settings *adapter, const experts_module *experts,
                                    expert_projection which);
 /* Whether they reach anything that peft takes as a parameter. */

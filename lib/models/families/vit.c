@@ -66,6 +66,8 @@ static void name_view_as_on_disk(tensor_view *view) {
         const char *found = strstr(view->base_name, spellings[i].in_memory);
         if (!found)
             continue;
+        if (!view->memory_name)
+            view->memory_name = text_copy(view->base_name);
         free(view->name);
         view->name = text_format("%.*s%s%s", (int)(found - view->base_name), view->base_name, spellings[i].on_disk,
                                  found + strlen(spellings[i].in_memory));

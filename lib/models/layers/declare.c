@@ -119,29 +119,35 @@ void declare_unused(const scope *in, const char *name) {
 }
 
 typedef struct {
-    parameter *table;
-    int32_t padding_id;
+    const embedding_layer *layer;
     float scale;
 } embedding_weights;
 
-tensor *embed_scaled(tape *t, const parameter *table, int32_t padding_id, float scale) {
-    tensor *rows = op_embed(t, table, padding_id);
+static tensor *scale_rows(tape *t, tensor *rows, float scale) {
     dtype_round(t->device->settings.precision.matrices, &scale, 1);
     return scale == 1 ? rows : op_scale(t, consume(rows), scale);
+}
+
+tensor *embed_scaled(tape *t, const parameter *table, int32_t padding_id, float scale) {
+    return scale_rows(t, op_embed(t, table, padding_id), scale);
 }
 
 static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
     const embedding_weights *w = weights;
     (void)x;
-    return embed_scaled(t, w->table, w->padding_id, w->scale);
+    return scale_rows(t, op_embed_adapted(t, w->layer), w->scale);
 }
 
 parameter *declare_scaled_embedding(model *self, const char *name, int32_t padding_id, float scale) {
     const scope in = scope_new(self, "%s", self->architecture->base_prefix);
+    parameter *table = declare_vocabulary(&in, name, padding_id);
+    self->embedding = (embedding_layer){{table, .transposed = true}, .padding_id = padding_id};
+    self->tables[TABLE_EMBEDDING] = (linear_module){text_format("%s%s", in.prefix, name), &self->embedding.table,
+                                                    .outputs = table->columns, .block = self->blocks.count};
     embedding_weights *w = NEW(embedding_weights);
-    *w = (embedding_weights){declare_vocabulary(&in, name, padding_id), padding_id, scale};
+    *w = (embedding_weights){&self->embedding, scale};
     PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}, .only_looks_up = true});
-    return w->table;
+    return table;
 }
 
 parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
@@ -169,12 +175,17 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
         const scope own = scope_new(self, "%s", "");
         weight = declare_table(&own, "score", model_outputs(self));
         last_view(self)->of_classifier = true;
-    } else if (!self->architecture->tied_source) {
+    } else if (!architecture_ties_head(self->architecture)) {
         weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head", -1);
     }
     if (weight != embedding)
         weight->role = ROLE_HEAD;
     self->output = (output_layer){.weight = weight};
+    if (!self->tuning.classes) {
+        self->head = (linear_layer){weight, .on_targets = true};
+        self->tables[TABLE_HEAD] = (linear_module){text_copy("lm_head"), &self->head, .outputs = weight->whole_rows,
+                                                   .block = self->blocks.count};
+    }
     norm_layer *final_norm = NEW(norm_layer);
     *final_norm = norm;
     PUSH(&self->blocks, (block){final_norm_forward, final_norm,

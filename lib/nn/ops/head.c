@@ -1,6 +1,6 @@
 #include "nn/ops/head.h"
 
-#include "nn/ops/products.h"
+#include "nn/ops/lora.h"
 #include "nn/ops/split.h"
 
 /* Each chunk passes over the whole weight three times, so it should be tall; its logits should not be huge. A GPU needs
@@ -54,6 +54,98 @@ static product chunk_product(const tape *t, const output_layer *layer, int64_t f
     return p;
 }
 
+/* ---- The product of a chunk, under an adapter ---- */
+
+typedef struct {
+    const output_layer *layer;
+    lora_product lora;     /* whose `layer` is NULL without LoRA */
+    activation *x_grad;    /* apart from x, which LoRA's backward pass reads to the end */
+    activation *of_tokens; /* the logits of the token rows */
+    int64_t lowered_bytes, unscaled_bytes, of_tokens_bytes;
+} head_product;
+
+static activation *take_if(device *on, int64_t bytes) {
+    return bytes ? device_take(on, bytes) : NULL;
+}
+
+/* With room for `rows` at a time. */
+static head_product head_product_open(tape *t, const output_layer *layer, int64_t rows) {
+    device *on = t->device;
+    head_product made = {layer, .lora = {.layer = layer->lora}};
+    if (layer->lora) {
+        lora_prepare(t, layer->lora);
+        made.lora.x_bytes = activation_bytes(on, rows * layer->weight->columns);
+        made.lowered_bytes = activation_bytes(on, rows * layer->lora->downs->rows);
+        made.unscaled_bytes = layer->lora->dora ? activation_bytes(on, rows * logit_stride(layer)) : 0;
+    }
+    made.of_tokens_bytes = layer->tokens.rows ? activation_bytes(on, rows * layer->tokens.rows->rows) : 0;
+    made.lora.lowered = take_if(on, made.lowered_bytes);
+    made.lora.unscaled = take_if(on, made.unscaled_bytes);
+    made.x_grad = take_if(on, t->recording ? made.lora.x_bytes : 0);
+    made.of_tokens = take_if(on, made.of_tokens_bytes);
+    return made;
+}
+
+static void head_product_close(tape *t, const head_product *self) {
+    device_release(t->device, self->of_tokens, self->of_tokens_bytes);
+    device_release(t->device, self->x_grad, self->lora.x_bytes);
+    device_release(t->device, self->lora.unscaled, self->unscaled_bytes);
+    device_release(t->device, self->lora.lowered, self->lowered_bytes);
+}
+
+static product token_product(const tape *t, const head_product *self) {
+    product p = product_of(t, self->layer->tokens.rows, false, self->lora.base.rows);
+    p.fillers = self->lora.base.fillers, p.factor = self->lora.base.factor;
+    return p;
+}
+
+static void move_token_logits(tape *t, const head_product *self, activation *logits, bool takes) {
+    const token_rows *tokens = &self->layer->tokens;
+    LAUNCH(t->device, move_columns, .rows = self->lora.base.rows, .count = tokens->rows->rows,
+           .stride = self->lora.base.out_stride, .ids = tokens->ids, .held = split_rows(t, self->layer->weight),
+           .few = self->of_tokens, .all = logits, .takes = takes);
+}
+
+/* `p` is over the targets from `first` on, whose rows start at x. */
+static void head_product_forward(tape *t, head_product *self, const product *p, int64_t first, const activation *x,
+                                 activation *logits) {
+    self->lora.base = *p, self->lora.first_row = first, self->lora.x = x;
+    if (self->lora.layer)
+        lora_forward(t, &self->lora, NULL, bias_values(self->layer), logits);
+    else
+        product_forward(t, p, x, NULL, bias_values(self->layer), logits);
+    if (!self->of_tokens)
+        return;
+    const product own = token_product(t, self);
+    product_forward(t, &own, x, NULL, NULL, self->of_tokens);
+    move_token_logits(t, self, logits, false);
+}
+
+/* Overwrites x with its gradient. */
+static void head_product_backward(tape *t, const head_product *self, activation *x, activation *logits_grad) {
+    const output_layer *layer = self->layer;
+    const product *p = &self->lora.base;
+    if (self->lora.layer) {
+        lora_backward(t, &self->lora, logits_grad, self->x_grad, false);
+        LAUNCH(t->device, copy_columns, p->rows, p->in_stride, p->in_stride, self->x_grad, .out = x);
+    } else if (self->of_tokens) {
+        const product own = token_product(t, self);
+        const parameter *partial = is_split(layer->weight) ? own.weight : NULL;
+        move_token_logits(t, self, logits_grad, true);
+        partial_gradient_begin(t, partial);
+        product_weight_grad(t, &own, x, self->of_tokens);
+        partial_gradient_end(t, partial);
+        product_input_grad(t, p, logits_grad, x, false);
+        product_input_grad(t, &own, self->of_tokens, x, true);
+    } else {
+        bias_backward(t, layer->bias, &(tensor){p->rows, p->out_stride, .grad = logits_grad});
+        product_weight_grad(t, p, x, logits_grad);
+        product_input_grad(t, p, logits_grad, x, false);
+    }
+}
+
+/* ---- The loss ---- */
+
 /* Leaves the statistics of the whole vocabulary and, when recording, turns the logits into their gradient. */
 static void take_softmax(tape *t, const parameter *weight, const softmax_grad_args *softmax, int64_t most_rows) {
     if (t->recording && !is_split(weight)) {
@@ -103,12 +195,13 @@ static void chunked_loss(tape *t, tensor *picked, const output_layer *layer, hea
     const int64_t logit_bytes = activation_bytes(on, most * stride);
     const int64_t chunk =
         MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->traits.row_alignment));
+    head_product head = head_product_open(t, layer, most);
     activation *logits = device_take(on, logit_bytes);
     for (int64_t first = 0; first < picked->rows; first += chunk) {
         const product p = chunk_product(t, layer, first, MIN(chunk, picked->rows - first));
         const softmax_grad_args softmax = chunk_softmax(t, &p, options, layer->logits.cap, first, logits);
         activation *x = activation_at(on, picked->data, first * picked->width);
-        product_forward(t, &p, x, NULL, bias_values(layer), logits);
+        head_product_forward(t, &head, &p, first, x, logits);
         if (options.fits_values)
             fit_values(t, &p, options.value_loss, first, logits);
         else
@@ -116,13 +209,11 @@ static void chunked_loss(tape *t, tensor *picked, const output_layer *layer, hea
         if (options.ranks_labels && !t->recording && t->rows->predictions)
             LAUNCH(on, argmax, .rows = p.rows, .width = weight->rows, .stride = stride, .logits = logits,
                    .out = t->rows->predictions + first);
-        if (!t->recording)
-            continue;
-        bias_backward(t, layer->bias, &(tensor){p.rows, stride, .grad = logits});
-        product_weight_grad(t, &p, x, logits);
-        product_input_grad(t, &p, logits, x, false);
+        if (t->recording)
+            head_product_backward(t, &head, x, logits);
     }
     device_release(on, logits, logit_bytes);
+    head_product_close(t, &head);
 }
 
 typedef struct {
@@ -158,13 +249,33 @@ void op_head(tape *t, tensor *x, const output_layer *layer, head_options options
     RECORD(t, true, NULL, head_backward, s);
 }
 
+/* An adapter's kernels work on activations, so these logits are rounded as a training pass's are. */
+static void adapted_logits(tape *t, const tensor *picked, const output_layer *layer, float *out) {
+    enum { CHUNK_ROWS = 64 };
+    device *on = t->device;
+    const int64_t most = MIN(CHUNK_ROWS, t->rows->capacity.tokens), outputs = layer->weight->rows;
+    head_product head = head_product_open(t, layer, most);
+    activation *logits = device_take(on, activation_bytes(on, most * outputs));
+    for (int64_t first = 0; first < picked->rows; first += most) {
+        const product p = logit_product(t, layer, MIN(most, picked->rows - first));
+        head_product_forward(t, &head, &p, first, activation_at(on, picked->data, first * picked->width), logits);
+        LAUNCH(on, scale_columns, p.rows, outputs, outputs, logits, .shift = 1, .out = out + first * outputs,
+               .float_out = true);
+    }
+    device_release(on, logits, activation_bytes(on, most * outputs));
+    head_product_close(t, &head);
+}
+
 void op_logits(tape *t, tensor *x, const output_layer *layer, float *out) {
     CHECK(!t->recording);
     const tensor *picked = pick_targets(t, x);
     const product p = logit_product(t, layer, picked->rows);
     matmul_args args = product_forward_args(&p, picked->data);
     args.out = out, args.float_out = true, args.bias = bias_values(layer);
-    product_run(t, &p, &args);
+    if (layer->lora || layer->tokens.rows)
+        adapted_logits(t, picked, layer, out);
+    else
+        product_run(t, &p, &args);
     if (layer->logits.cap != 0)
         LAUNCH(t->device, soft_cap, .count = p.rows * p.outputs, .cap = layer->logits.cap, .x = out);
     tape_record(t, false, NULL, NULL, NULL, 0);

@@ -1,8 +1,7 @@
 /* The head: a model's output layer, applied to its last hidden states at the positions that have a target. */
 #pragma once
 
-#include "nn/store/parameters.h"
-#include "nn/tape/tape.h"
+#include "nn/ops/ops.h"
 
 /* What happens to the product with the weight, in this order. A field left at zero is off. */
 typedef struct {
@@ -14,6 +13,9 @@ typedef struct {
     const parameter *weight; /* [outputs, width]; a vocabulary's may be split by rows */
     const parameter *bias;   /* or NULL */
     logit_options logits;
+    /* An adapter may give a vocabulary's head one of these. */
+    const linear_layer *lora; /* with the same weight; or NULL */
+    token_rows tokens;
 } output_layer;
 
 typedef struct {

@@ -8,26 +8,66 @@
 #include "nn/store/parameters.h"
 #include "nn/tape/tape.h"
 
-/* LoRA: some of a layer's outputs gain scale * dropout(x) down^T up^T. */
+/* LoRA on one module of a layer; lora.h has the formulas. */
 typedef struct {
     parameter *up;        /* [outputs, rank] */
+    parameter *magnitude; /* [outputs], under DoRA; else NULL */
     int64_t first_output; /* of a fused layer: the column at which this module's outputs start */
+    int64_t first_rank;   /* its first row in the layer's `downs` */
     float scale;
     dropout_site dropout;
 } low_rank;
 
-enum { MOST_LOW_RANKS = 4 };
+/* What DoRA derives from a layer's weights, for each of its outputs, on the device. */
+typedef struct {
+    float *squares; /* the sums over the frozen weight's rows, from the first pass on */
+    bool has_squares;
+    float *inverse_norms, *scales; /* as of the last pass. A module without DoRA keeps a scale of 1 */
+    int64_t weights_version;       /* of that pass's tape */
+} dora_norms;
+
+/* A module of a frozen, fused layer that trains whole. Its outputs replace the layer's own. */
+typedef struct {
+    parameter *weight, *bias;
+    int64_t first_output;
+} trained_module;
+
+enum { MOST_FUSED_MODULES = 4 };
 
 typedef struct {
     parameter *weight; /* [out, in] */
     parameter *bias;   /* or NULL */
     bool transposed;   /* the weight is [in, out], as GPT-2's files have it */
-    parameter *downs;  /* [low_rank_count * rank, in]: one product serves all modules that see the same x */
+    parameter *downs;  /* [the sum of the ranks, in]: one product serves all modules that see the same x */
     int low_rank_count;
-    low_rank low_ranks[MOST_LOW_RANKS];
+    low_rank low_ranks[MOST_FUSED_MODULES];
+    dora_norms *dora; /* or NULL */
+    int trained_count;
+    trained_module trained[MOST_FUSED_MODULES];
     row_sections sections; /* of its first module's outputs, which tensor parallelism splits one by one */
     bool on_targets;       /* its input has a row for each target, from op_pick_targets */
 } linear_layer;
+
+/* Rows that train in the place of some rows of a frozen table. */
+typedef struct {
+    parameter *rows;      /* [count, width]; NULL if there are none */
+    const int32_t *ids;   /* [count], on the device */
+    const int32_t *slots; /* [vocabulary], on the device: each id's row here, or -1 */
+    int32_t padding_slot; /* or -1 */
+} token_rows;
+
+/* The token embedding. To LoRA its table is a transposed linear layer, whose input is one-hot. It has either LoRA or
+ * token rows. */
+typedef struct {
+    linear_layer table;
+    token_rows tokens;
+    int32_t padding_id;
+} embedding_layer;
+
+/* This rank's. */
+static inline int64_t linear_outputs(const linear_layer *layer) {
+    return layer->transposed ? layer->weight->columns : layer->weight->rows;
+}
 
 /* Whether each rank of a tensor-parallel group has some of the layer's inputs, or some of its outputs. */
 static inline bool linear_splits_inputs(const linear_layer *layer) {
@@ -57,6 +97,8 @@ typedef struct {
 
 /* The row of `padding_id` (-1 for none) gets no gradient from here, as in PyTorch. */
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id);
+/* The same, with what an adapter does to the rows. */
+tensor *op_embed_adapted(tape *t, const embedding_layer *layer);
 /* x + each token's row of the table, counted from `first_row`. */
 tensor *op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_row, const row_index *which);
 /* The same from row 0, where the row of `padding_id` (-1 for none) gets no gradient. */

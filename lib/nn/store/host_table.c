@@ -44,7 +44,9 @@ static void read_row(const parameter *table, int64_t id, int64_t place, float *r
         dtype_widen_range(table->type, parameter_values(table), place * width, width, row);
         return;
     }
-    if (!weight_source_read(&source->rows, id * width, width, row, &err))
+    if (source->rows.tensor && id * width >= source->rows.tensor->elements) /* an added token, whose row trains */
+        memset(row, 0, (size_t)width * sizeof *row);
+    else if (!weight_source_read(&source->rows, id * width, width, row, &err))
         die("%s", err.text);
     dtype_round(table->type, row, width);
 }

@@ -52,8 +52,9 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     const rank_piece piece = piece_of(store->place, owner, rows);
     const int64_t own_rows =
         owner->split.axis == SPLIT_ROWS ? owner->split.sections * piece.length / MAX(owner->columns, 1) : rows;
-    PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, own_rows,
-                                      .init = init, .gain = 1, .zeroed_row = -1, .whole_rows = rows, .piece = piece});
+    PUSH(&store->views,
+         (tensor_view){text_copy(name), text_copy(name), .owner = owner, .first_row = owner->rows, .rows = own_rows,
+                       .init = init, .gain = 1, .zeroed_row = -1, .whole_rows = rows, .piece = piece});
     owner->rows += own_rows;
     owner->whole_rows += rows;
     return &store->views.items[store->views.count - 1];
@@ -102,6 +103,7 @@ void parameters_free(parameter_store *store) {
     EACH (view, &store->views) {
         free(view->name);
         free(view->base_name);
+        free(view->memory_name);
     }
     EACH (start, &store->pinned)
         device_host_release(store->device, *start);
@@ -114,7 +116,7 @@ void parameters_free(parameter_store *store) {
 int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     int64_t count = 0;
     EACH (view, &store->views)
-        if (view->owner->role != ROLE_BUFFER)
+        if (view->owner->role != ROLE_BUFFER && !view->is_alias)
             count += (with_frozen && !view->owner->group->tracked) || view_trains(view) ? view_whole_elements(view) : 0;
     return count;
 }

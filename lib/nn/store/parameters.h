@@ -155,6 +155,8 @@ typedef enum {
 typedef struct {
     char *name;         /* under which it is saved */
     char *base_name;    /* in the files of the model that training starts from; NULL for an adapter's tensor */
+    char *memory_name;  /* in transformers, if that is not `base_name`; else NULL */
+    bool is_alias;      /* a second name under which another view's weights are saved */
     bool of_classifier; /* a classification head's, which those files may lack, and which trains beside an adapter */
     parameter *owner;
     int64_t first_row, rows;
@@ -296,7 +298,7 @@ static inline bool view_is_state(const tensor_view *view) {
 }
 
 static inline slot_format view_format(const tensor_view *view, state_slot which) {
-    return view->owner->flat_buffer->formats[which];
+    return view->is_alias && which != SLOT_WEIGHTS ? (slot_format){0} : view->owner->flat_buffer->formats[which];
 }
 
 static inline dtype view_saved_type(const tensor_view *view, state_slot which) {

@@ -17,6 +17,8 @@ typedef struct {
 bool weight_source_read(const weight_source *self, int64_t first, int64_t count, float *out, error *err);
 
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
+/* The values that it gives to some elements of the whole tensor. */
+void weights_draw(const tensor_view *view, int64_t seed, float deviation, int64_t first, int64_t count, float *out);
 
 /* Fills each row of a view that is not split from the row of `tensor` that `sources` gives for it, unless that is -1.
  * The tensor must have `source_rows`. */

@@ -15,10 +15,10 @@ enum {
     TARGET_ROWS,
     TARGET_LABELS,
     TARGET_PLACES,
+    TARGET_KEYS,
     TARGET_WEIGHTS, /* most objectives do without it */
     TOKEN_TYPES,    /* these are an encoder's */
-    TARGET_KEYS = TOKEN_TYPES + 2,
-    ARRAYS
+    ARRAYS = TOKEN_TYPES + 2
 };
 
 static int32_t *array_in(const ragged_batch *rows, int32_t *arrays, int which) {
@@ -69,10 +69,9 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     rows->target_labels = array_in(rows, arrays, TARGET_LABELS);
     rows->target_places = array_in(rows, arrays, TARGET_PLACES);
     rows->target_weights = capacity.weighs_targets ? (float *)array_in(rows, arrays, TARGET_WEIGHTS) : NULL;
-    if (capacity.for_encoder) {
+    rows->target_keys = (uint32_t *)array_in(rows, arrays, TARGET_KEYS);
+    if (capacity.for_encoder)
         rows->token_types = index_in(rows, arrays, TOKEN_TYPES);
-        rows->target_keys = (uint32_t *)array_in(rows, arrays, TARGET_KEYS);
-    }
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
     if (capacity.predicts_classes)
         rows->predictions = device_take(on, capacity.tokens * (int64_t)sizeof *rows->predictions);
@@ -149,8 +148,7 @@ static void stage_target(ragged_batch *rows, int64_t token, int32_t label, float
     staged(rows, TARGET_LABELS)[place] = label;
     if (token >= 0)
         staged(rows, TARGET_PLACES)[token] = (int32_t)place;
-    if (rows->capacity.for_encoder)
-        staged(rows, TARGET_KEYS)[place] = token >= 0 ? staged(rows, TOKEN_KEYS)[token] : 0;
+    staged(rows, TARGET_KEYS)[place] = token >= 0 ? staged(rows, TOKEN_KEYS)[token] : 0;
     if (rows->capacity.weighs_targets)
         memcpy(staged(rows, TARGET_WEIGHTS) + place, &weight, sizeof weight);
     else

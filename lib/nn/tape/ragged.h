@@ -51,7 +51,7 @@ typedef struct {
     ragged_shape fillers;                    /* how many of the last tokens, records and targets are fillers */
     row_index ids, positions, prompt_places; /* [tokens] */
     row_index token_types;                   /* [tokens], for an encoder */
-    uint32_t *target_keys;                   /* [targets], for an encoder: their tokens' keys */
+    uint32_t *target_keys;                   /* [targets]: their tokens' keys */
     uint32_t *token_keys;                    /* [tokens], for dropout */
     int32_t *offsets;                        /* [records + 1] */
     int32_t *target_rows;                    /* [targets]: the token whose output predicts the label */

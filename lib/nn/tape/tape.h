@@ -78,6 +78,8 @@ struct tape {
     int64_t chunk_tokens; /* if above 0, the most that an MLP or the head takes at a time: see nn/ops/chunks.h */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
+    /* If not 0, all passes with this number have the same weights, so what ops derive from those can be kept. */
+    int64_t weights_version;
     double flops; /* the matmuls' and attention's */
     /* The ranks that share a split model, which all make the same passes; or NULL. */
     struct process_group *tensor_group;

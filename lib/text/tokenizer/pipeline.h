@@ -39,8 +39,8 @@ const tokenizer *token_encoder_tokenizer(const token_encoder *encoder);
 text_slice builtin_tokenizer_text(void);
 enum { BUILTIN_END_ID = 256 };
 
-/* Reads the settings, and changes `root`, the tokenizer.json, as they say. */
-bool companions_apply(tokenizer *self, json_t *root, error *err);
+/* Reads the settings, adds the `extra` special tokens to them, and changes `root`, the tokenizer.json, as they say. */
+bool companions_apply(tokenizer *self, json_t *root, const text_list *extra, error *err);
 /* Sets end_id, once all else is read. */
 bool companions_find_end(tokenizer *self, error *err);
 /* Where such a file is looked for, given that `folder` is not NULL. */

@@ -61,14 +61,14 @@ static bool read_json(tokenizer *self, const char *path, json_t **out, error *er
     return true;
 }
 
-static bool read_source(tokenizer *self, const char *source, error *err) {
+static bool read_source(tokenizer *self, const char *source, const text_list *extra, error *err) {
     const file_path path = path_is_folder(source) ? vocab_file_or_tokenizer(source) : path_format("%s", source);
     if (!text_equal(source, "bytes")) {
         self->folder = absolute_folder(path.text);
         self->path = text_copy(path_join(self->folder, path_name(path.text)).text);
     }
     json_t *root = NULL;
-    const bool ok = read_json(self, path.text, &root, err) && companions_apply(self, root, err) &&
+    const bool ok = read_json(self, path.text, &root, err) && companions_apply(self, root, extra, err) &&
                     (read_pipeline(self, root, err) || wrap(err, "%s", path.text)) && companions_find_end(self, err);
     json_decref(root);
     amendments_number_tokens(self);
@@ -80,17 +80,31 @@ bool tokenizer_open(const char *source, tokenizer **out, error *err) {
     return tokenizer_open_adapted(source, NULL, out, err);
 }
 
-bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err) {
+static bool open_with(const char *source, const char *adapter_folder, const text_list *extra, tokenizer **out,
+                      error *err) {
     unicode_prepare();
     tokenizer *self = NEW(tokenizer);
     self->begin_id = -1;
     self->amendments = json_object();
     self->adapter_folder = adapter_folder ? realpath(adapter_folder, NULL) : NULL;
-    bool ok = read_source(self, source, err);
+    bool ok = read_source(self, source, extra, err);
     if (!ok)
         tokenizer_free(self);
     *out = ok ? self : NULL;
     return ok;
+}
+
+bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err) {
+    return open_with(source, adapter_folder, &(text_list){0}, out, err);
+}
+
+bool tokenizer_extend(tokenizer **self, const text_list *tokens, error *err) {
+    tokenizer *extended;
+    if (!open_with((*self)->path ? (*self)->path : "bytes", (*self)->adapter_folder, tokens, &extended, err))
+        return false;
+    tokenizer_free(*self);
+    *self = extended;
+    return true;
 }
 
 void tokenizer_free(tokenizer *self) {
@@ -128,6 +142,12 @@ const token_list *tokenizer_closing_ids(const tokenizer *self) {
 
 int32_t tokenizer_named_id(const tokenizer *self, const char *key) {
     return companion_named_id(self, self->settings, key);
+}
+
+int32_t tokenizer_token_id(const tokenizer *self, const char *token) {
+    const text_slice name = {token, strlen(token)};
+    const int32_t id = added_id(&self->added, name);
+    return id >= 0 ? id : vocabulary_id(&self->model.vocabulary, name);
 }
 
 const json_t *tokenizer_setting(const tokenizer *self, const char *key) {

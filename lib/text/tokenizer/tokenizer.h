@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/text.h"
 #include "text/unicode.h"
 
 typedef struct tokenizer tokenizer;
@@ -16,6 +17,10 @@ typedef VECTOR(int32_t) token_list;
 bool tokenizer_open(const char *source, tokenizer **out, error *err);
 /* The same, with the settings or the chat templates that an adapter's folder has, unless that is NULL or empty. */
 bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err);
+/* Replaces the tokenizer by one of the same files with more special tokens, as transformers' add_special_tokens gives
+ * it. One that the vocabulary has keeps its id, and the others get the next free ones. A failure leaves it as it was.
+ */
+bool tokenizer_extend(tokenizer **self, const text_list *tokens, error *err);
 void tokenizer_free(tokenizer *self);
 
 /* The highest id plus one. */
@@ -28,6 +33,8 @@ int32_t tokenizer_end_id(const tokenizer *self);
 const token_list *tokenizer_closing_ids(const tokenizer *self);
 /* The id of the token that a setting such as pad_token names, or -1. */
 int32_t tokenizer_named_id(const tokenizer *self, const char *key);
+/* The id of the token that tokenizer.json spells so, or -1. */
+int32_t tokenizer_token_id(const tokenizer *self, const char *token);
 /* Whether naming it as the padding would leave the ids of every text as they are. */
 bool tokenizer_can_pad_with(const tokenizer *self, int32_t id);
 /* Whether its model_input_names, or else BERT's class, ask for token types. */

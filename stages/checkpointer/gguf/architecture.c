@@ -168,7 +168,7 @@ static bool describe_gemma2(gguf_model *self, error *err) {
     const llama_shape *s = self->config->shape;
     const float score_cap = s->decoder.attention.layout.score_cap;
     gguf_put_real(self->header, ".attn_logit_softcapping", score_cap);
-    return require(self, self->config->tied_source, "a head that is not tied (tie_word_embeddings)", err) &&
+    return require(self, architecture_ties_head(self->config), "a head that is not tied (tie_word_embeddings)", err) &&
            require(self, score_cap != 0 && s->logits.cap != 0,
                    "without its caps (attn_logit_softcapping, final_logit_softcapping)", err) &&
            describe_gemma(self, 46, err);

@@ -139,8 +139,9 @@ static bool is_sensitive_layer(int64_t layer, int64_t layers) {
 static gguf_type mixed_type(const planner *self, tensor_name name) {
     const char *module = name.module;
     const model_architecture *config = self->model->config;
-    const bool is_head = text_equal(module, "output") || (text_ends(module, "token_embd") && config->tied_source &&
-                                                          !(self->model->target->traits & NEEDS_OWN_HEAD));
+    const bool is_head =
+        text_equal(module, "output") || (text_ends(module, "token_embd") && architecture_ties_head(config) &&
+                                         !(self->model->target->traits & NEEDS_OWN_HEAD));
     const bool has_values = text_equal(module, "attn_v") || text_equal(module, "attn_qkv");
     const bool has_cheap_attention = self->model->experts == 8; /* beside its experts */
     if (has_cheap_attention && (has_values || text_equal(module, "attn_k")))
@@ -278,7 +279,7 @@ bool gguf_tensors_plan(const gguf_model *described, const merged_model *from, in
         if (!name.module)
             return gguf_model_refuse(described, err, path_format("the tensor %s", view->base_name).text);
         (text_starts(name.module, GATE_UP) ? add_gate_and_up : add)(&self, name, tensor_of(outline, view));
-        if (text_equal(name.module, "token_embd") && described->config->tied_source &&
+        if (text_equal(name.module, "token_embd") && architecture_ties_head(described->config) &&
             described->target->traits & NEEDS_OWN_HEAD)
             add(&self, (tensor_name){-1, "output", ".weight"}, tensor_of(outline, view));
     }

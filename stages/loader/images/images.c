@@ -8,6 +8,7 @@ static bool refuse_text_keys(const loader_settings *settings, error *err) {
         const char *key;
         bool is_set;
     } keys[] = {{"run.tokenizer", settings->tokenizer},
+                {"run.add_tokens", settings->add_tokens.count},
                 {"source", settings->source},
                 {"seq_len", settings->seq_len != OPTION_UNSET},
                 {"encoding", settings->encoding},

@@ -1,6 +1,7 @@
 #include "remote.h"
 
 #include "compute/choice.h"
+#include "models/adapters/apply.h"
 #include "wire/events.h"
 
 enum { USUAL_IN_FLIGHT = 16 };
@@ -57,7 +58,8 @@ static void warn_of_idle_keys(stage *owner) {
 }
 
 bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings,
-                   const model_architecture *architecture, adapter_kind kind, error *err) {
+                   const model_architecture *architecture, const adapter_settings *adapter, error *err) {
+    const adapter_kind kind = adapter->kind;
     if (!settings->endpoints.count) {
         warn_of_idle_keys(owner);
         return true;
@@ -71,6 +73,9 @@ bool remote_settle(remote_client *self, stage *owner, const remote_settings *set
                         "is %s, which changes the layers, and with trainer.remote those are frozen on servers; it may "
                         "be prompt or deep_prompt",
                         adapter_kind_name(kind));
+    if (adapter_trains_layers(adapter, architecture))
+        return fail_key(err, "train_modules",
+                        "changes the layers, and with trainer.remote those are frozen on servers");
     return check_time(owner->values, "remote_timeout", settings->timeout, err) &&
            check_time(owner->values, "remote_wait", settings->wait, err) &&
            (stage_command_is(owner, "data") || link_key_read(path_expand(settings->key).text, &self->key, err) ||

@@ -27,7 +27,7 @@ typedef struct {
 
 /* Once it is known what trains: checks that it can train with remote layers, and reads the key. */
 bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings,
-                   const model_architecture *architecture, adapter_kind kind, error *err);
+                   const model_architecture *architecture, const adapter_settings *adapter, error *err);
 /* Hashes the layers in the model's files, to tell the servers' by, and starts dialling. */
 bool remote_connect(remote_client *self, stage *owner, const remote_settings *settings, const model_source *source,
                     int64_t seed, engine *of, error *err);

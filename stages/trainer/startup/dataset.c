@@ -141,13 +141,15 @@ static bool check_options(const trainer *self, const json_t *data, error *err) {
 
 bool trainer_read_dataset(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data");
+    if (!trainer_add_tokens(self, data, err))
+        return false;
     batch_schema schema = {data, .vocabulary = self->architecture.vocabulary,
                            .token_types = self->architecture.token_types};
     if (!read_counts(self, &schema, err) || !read_lists(self, data, err) || !check_options(self, data, err))
         return false;
     self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
     if (!read_problem(self, data, err) || !read_texts(self, data, err) || !read_image_size(self, &schema, err) ||
-        !check_head(self, err))
+        !check_head(self, err) || !tune_check(self->stage, &self->architecture, &self->tuning, &self->source, err))
         return false;
     if (self->architecture.is_encoder && !self->tuning.classes)
         return fail(err, ERR_INPUT,

@@ -17,6 +17,8 @@ void trainer_publish_model(trainer *self) {
                                                 json_text(model_source_generation_folder(&self->source))));
     json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
                                             self->source.base.has_weights));
+    if (tune_trains_head(architecture, &self->adapter))
+        json_object_set_new(fact, "trains_head", json_true());
     if (self->source.classes && self->source.problem)
         json_object_set_new(fact, "problem", json_string(head_problem_name(self->source.problem)));
     if (architecture->is_encoder)
@@ -40,6 +42,8 @@ static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
     if (!self->source.base.has_weights)
         json_object_set_new(extras, "base_seed",
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
+    if (self->architecture.stored_vocabulary)
+        json_object_set_new(extras, "vocabulary", json_integer(self->architecture.vocabulary));
     if (*self->base_hash.text)
         json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
     if (self->source.to_nf4)

@@ -4,6 +4,7 @@
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
 #include "models/adapters/apply.h"
+#include "models/adapters/vocabulary.h"
 #include "models/wrapped.h"
 #include "startup.h"
 
@@ -99,6 +100,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
         if (source->adapter.classes)
             model_source_set_head(source, source->adapter.classes, source->adapter.problem);
         return wrapped_fit_adapter(&self->architecture, saved.folder.text, &source->adapter, err) &&
+               vocabulary_fit_adapter(&self->architecture, saved.folder.text, &source->adapter, err) &&
                adapter_check(&source->adapter, &self->architecture, err);
     }
     if (source->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
@@ -180,8 +182,9 @@ bool trainer_open_model(trainer *self, error *err) {
         return blame(err, "run.from");
     if (!tune_resolve(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
         !resolve_quantize(self, err) ||
-        !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
+        !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, &self->adapter, err))
         return false;
+    vocabulary_untie_for_training(&self->architecture, &self->adapter);
     return trainer_resolve_regularization(self, err);
 }
 

@@ -7,8 +7,18 @@ bool trainer_open_tokenizer(trainer *self, tokenizer **out, error *err) {
     const char *source = json_get_text(fact, "source");
     if (!source)
         return fail(err, ERR_INPUT, "text needs a tokenizer, and the loader's fact `tokenizer` names no source");
-    return tokenizer_open_adapted(source, json_get_flag(fact, "is_own") ? self->source.adapter_folder.text : NULL, out,
-                                  err);
+    if (!tokenizer_open_adapted(source, json_get_flag(fact, "is_own") ? self->source.adapter_folder.text : NULL, out,
+                                err))
+        return false;
+    text_list added = {0};
+    size_t index;
+    const json_t *token;
+    json_array_foreach (json_object_get(fact, "add_tokens"), index, token)
+        if (json_is_string(token))
+            PUSH(&added, text_copy(json_string_value(token)));
+    const bool ok = !added.count || tokenizer_extend(out, &added, err);
+    text_list_free(&added);
+    return ok;
 }
 
 bool trainer_open_samples(trainer *self, error *err) {

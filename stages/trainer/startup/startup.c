@@ -1,5 +1,6 @@
 #include "startup.h"
 
+#include "models/adapters/first_values.h"
 #include "nn/optim/square_root_rule.h"
 #include "stages/trainer/loop/patience.h"
 #include "stages/trainer/loop/scoring.h"
@@ -82,6 +83,10 @@ static bool connect_trainers(trainer *self, error *err) {
         (self->reducer.process_groups_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
         return false;
     engine_gather_weights(self->engine);
+    if (self->adapter.dora && !self->adapter.config && !json_get_text(stage_fact(self->stage, "start"), "checkpoint")) {
+        first_values_measure_magnitudes(self->engine->model, &self->engine->tape);
+        engine_gather_weights(self->engine);
+    }
     layout_take_waited_seconds(&self->layout); /* this wait belongs to no step */
     return true;
 }

@@ -1,8 +1,8 @@
 /* From the options to a trainer that is ready for its first step.
  *
  * The model's three values (models/model.h) are made in this order, and each once. The architecture is read from the
- * model's files. The tuning is made when the loader has told the classes. The layout is chosen last, by the memory
- * plan, since it depends on the size of the loader's rows. */
+ * model's files, and gets the tokens that the loader adds. The tuning is made when the loader has told the classes. The
+ * layout is chosen last, by the memory plan, since it depends on the size of the loader's rows. */
 #pragma once
 
 #include "stages/trainer/trainer.h"
@@ -39,6 +39,11 @@ bool trainer_read_dataset(trainer *self, error *err);
 bool trainer_open_tokenizer(trainer *self, tokenizer **out, error *err);
 /* Tokenizes trainer.sample_prompts, if that is set. */
 bool trainer_open_samples(trainer *self, error *err);
+
+/* ---- added_tokens.c ---- */
+
+/* For trainer_read_dataset: amends the architecture and the adapter by the tokens that the loader has added. */
+bool trainer_add_tokens(trainer *self, const json_t *data, error *err);
 
 /* ---- defaults.c ---- */
 

@@ -60,7 +60,7 @@ static void add_options(json_t *terms, const stage *owner, bool derived) {
 }
 
 json_t *swarm_client_terms(const trainer *t) {
-    static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
+    static const char *const of_run[] = {"run.model", "run.tokenizer", "run.add_tokens", "run.task"};
     const json_t *identity = t->stage->identity;
     json_t *terms = json_object();
     for (size_t i = 0; i < COUNT(of_run); i++)

@@ -286,7 +286,7 @@ def test_keys_that_conflict_with_an_adapter(tmp_path, tuned, bases, kind, overri
     [
         ("trainer.lora_targets=q_proj", ["trainer.lora_targets", "`q_proj`", "c_attn, c_proj, c_fc"]),
         ("trainer.lora_targets=c_attn,attn", ["trainer.lora_targets", "`attn`"]),
-        ("trainer.lora_targets=lm_head", ["trainer.lora_targets", "`lm_head`"]),
+        ("trainer.lora_targets=wpe", ["trainer.lora_targets", "`wpe`"]),
         ("trainer.tune=prompt trainer.prompt_len=64", ["trainer.prompt_len", "64 positions"]),
         ("trainer.tune=prompt trainer.prompt_len=63 loader.seq_len=", ["trainer.prompt_len", "64 positions"]),
         ("loader.pack=true loader.seq_len=65", ["65 tokens", "64 positions", "loader.seq_len"]),
@@ -307,7 +307,7 @@ def test_a_key_of_another_kind_is_pointed_out(tmp_path, bases):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ({"use_dora": True}, "use_dora is not supported"),
+        ({"use_qalora": True}, "use_qalora is not supported"),
         ({"peft_type": "IA3"}, '"IA3" is not supported'),
         ({"r": 4}, "lora_A"),
         ({"base_model_name_or_path": None}, "names no base model"),

@@ -165,7 +165,36 @@ static bool check_vocab_file(const tokenizer *self, const char *named, const tok
                 named ? named : "its model's class");
 }
 
-bool companions_apply(tokenizer *self, json_t *root, error *err) {
+static void add_special_token(json_t *settings, const char *token) {
+    if (!json_is_array(json_object_get(settings, "extra_special_tokens")))
+        json_object_set_new(settings, "extra_special_tokens", json_array());
+    json_t *listed = json_object_get(settings, "extra_special_tokens");
+    for (size_t i = 0; i < json_array_size(listed); i++)
+        if (text_equal(json_string_value(companion_token_text(json_array_get(listed, i))), token))
+            return;
+    json_array_append_new(listed, json_string(token));
+}
+
+/* The id only puts it after all others. */
+static void add_plain_token(json_t *settings, const char *token, int64_t place) {
+    json_object_update_missing_new(settings, json_build("{s{}}", "added_tokens_decoder"));
+    json_object_set_new(json_object_get(settings, "added_tokens_decoder"),
+                        path_format("%" PRId64, INT32_MAX + place).text,
+                        json_build("{ss sb sb}", "content", token, "special", false, "normalized", false));
+}
+
+/* Under split_special_tokens, which an export of `bytes` has too, no special token is ever found in a text. */
+static void add_extra_tokens(tokenizer *self, const text_list *extra) {
+    EACH (token, extra) {
+        if (self->is_bytes || json_get_flag(self->settings, "split_special_tokens"))
+            add_plain_token(self->settings, *token, token - extra->items);
+        else
+            add_special_token(self->settings, *token);
+        self->has_implied_settings = true;
+    }
+}
+
+bool companions_apply(tokenizer *self, json_t *root, const text_list *extra, error *err) {
     json_t *added = NULL, *model;
     if (!check_files(self, err) || !companion_read(self, "tokenizer_config.json", &self->settings, err))
         return false;
@@ -174,6 +203,7 @@ bool companions_apply(tokenizer *self, json_t *root, error *err) {
     take_older_spelling(self->settings);
     if (!take_older_files(self, &added, err))
         return false;
+    add_extra_tokens(self, extra);
     companion_read(self, "config.json", &model, &(error){0}); /* whoever reads the model judges it */
     const char *named = json_get_text(self->settings, "tokenizer_class"), *type = json_get_text(model, "model_type");
     if (!named)
