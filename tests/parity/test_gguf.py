@@ -146,6 +146,32 @@ def test_an_adapter_is_merged(tmp_path, name):
         assert distance(tmp_path / "m.gguf", model) > 20 * TOLERANCE
 
 
+TUNINGS = {
+    "dora": {"trainer__dora": "true"},
+    "tables": {"trainer__lora_targets": "all-linear, embed_tokens, lm_head"},
+    "added-tokens": {"run__add_tokens": "<think>, <done>"},
+    "nf4": {"trainer__quantize": "nf4"},
+    "all": {"trainer__dora": "true", "trainer__quantize": "nf4", "run__add_tokens": "<think>, <done>"},
+}
+
+
+@each(TUNINGS, {"all"})
+def test_a_runs_file_has_the_loss_of_the_run(tmp_path, name):
+    case = changed("llama", hidden_size=64, intermediate_size=128)
+    ids = IDS[:30] + [257, 258] * ("run__add_tokens" in TUNINGS[name]) + IDS[30:]
+    settings = {"run__tokenizer": None, "trainer__tune": "lora", "trainer__optimizer": "adamw", "trainer__lr": 0.003}
+    base = save(case, tmp_path / "model")
+    run = case.run(tmp_path, model=base, records=[{"input_ids": ids}] * 18, **settings | TUNINGS[name]).run()
+    data = write_records(tmp_path / "one.jsonl", [{"input_ids": ids}])
+    expected = json.loads(gradpipe("eval", run.folder, f"loader.valid={data}", "--json").stdout)["loss"]
+    gradpipe("export", run.folder, tmp_path / "m.gguf", "--quant", "f16")
+    answer = llama_cpp.ask(tmp_path / "m.gguf", ["a<done>"], ids)
+    logits = torch.tensor(answer["logits"]).reshape(len(ids), -1)
+    assert torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:])) == pytest.approx(expected, abs=0.003)
+    assert run.series("loss")[0] > expected + 0.3
+    assert answer["ids"] == [[97, 258] if 258 in ids else list(b"a<done>")]
+
+
 UNWINDOWED = {"sliding_window": 64}  # Ollama's windows are one token wider
 IN_OLLAMA = {
     **{name: ALL[name] for name in ("llama3-rope", "qwen3", "qwen3_moe-plain", "qwen3_5-plain", "ministral3-plain")},
