@@ -75,7 +75,8 @@ static file_path public_item(const char *item, const json_t *pins) {
     const char *equals = strchr(item, '='), *slash = strchr(item, '/');
     if (*of_hub.text)
         return of_hub;
-    if (!slash || !item[strspn(item, DIGITS "./% ")] || hub_is_address(item))
+    const bool is_closing_tag = slash == item + 1 && strchr("<[", *item) && !strchr(slash + 1, '/');
+    if (!slash || is_closing_tag || !item[strspn(item, DIGITS "./% ")] || hub_is_address(item))
         return path_format("%s", item);
     if (equals && equals < slash) /* a task's name */
         return path_format("%.*s=%s", (int)(equals - item), item, public_item(equals + 1, pins).text);

@@ -102,7 +102,7 @@ def test_adapters_and_merged_models_name_a_base_of_the_hub(tmp_path):
     commit = "c0ffee" + "0" * 34
     snapshot = tmp_path / "hub/models--acme--tiny/snapshots" / commit
     shutil.copytree(make_base(tmp_path / "base", TINY_LLAMA), snapshot, ignore=shutil.ignore_patterns("gradpipe.json"))
-    run = tuning(tmp_path, snapshot, run__steps=1).run()
+    run = tuning(tmp_path, snapshot, run__steps=1, run__add_tokens="</done>").run()
     gradpipe("export", run.folder, tmp_path / "adapter")
     gradpipe("export", run.folder, tmp_path / "merged", "--merge")
     gradpipe("export", tmp_path / "adapter", tmp_path / "later", "--merge")
@@ -110,6 +110,7 @@ def test_adapters_and_merged_models_name_a_base_of_the_hub(tmp_path):
         front, body = card(tmp_path / name)
         assert (front["library_name"], front["base_model"]) == (library, "acme/tiny")
         assert f"    acme/tiny@{commit}\n" in body and "trainer.tune = lora" in body and str(tmp_path) not in body
+        assert "run.add_tokens = </done>\n" in body
 
 
 def test_a_program_is_not_quoted(tmp_path):

@@ -378,6 +378,12 @@ def test_the_advice_on_naming_a_data_set_can_be_followed(hub, monkeypatch):
         assert [each["input_ids"][0] for each in run.rows(named.replace("GLOB", shown))] == [3]
 
 
+def test_the_model_card_names_the_hubs_base_and_data_set(hub):
+    hub.push("datasets/acme/rows", {"data/a.jsonl": row(3)})
+    card = (hub_run(loader__data=f"{DATA}/data/*.jsonl").run().folder / "final/README.md").read_text()
+    assert f'base_model: "{ID}"\ndatasets:\n- "acme/rows"\n' in card and f"    {ID}@{hub.commit}\n" in card
+
+
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, trained):
     shutil.copytree(trained, "acme/tidy")
     refused("generate", ID, naming=["no such file", "did you mean acme/tidy?", f"hf://{ID}"])
