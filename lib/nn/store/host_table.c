@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/random.h"
 #include "nn/store/weights.h"
 
 enum { PIECE_FLOATS = 1 << 18 };
@@ -25,7 +24,7 @@ void host_table_read_from(const tensor_view *view, tensor_store *files, const st
 }
 
 void host_table_draw_from(const tensor_view *view, int64_t seed, float deviation) {
-    set_source((table_source){.rows = {view, .key = random_key(seed, view->name), .deviation = deviation}});
+    set_source((table_source){.rows = {view, .key = weights_random_key(view, seed), .deviation = deviation}});
 }
 
 void host_table_free(parameter_group *group) {

@@ -51,16 +51,16 @@ bool weight_source_read(const weight_source *self, int64_t first, int64_t count,
 }
 
 /* A module of the base that trains beside an adapter is saved under another name, yet starts as it would frozen. */
-static uint64_t key_of(const tensor_view *view, int64_t seed) {
+uint64_t weights_random_key(const tensor_view *view, int64_t seed) {
     return random_key(seed, view->base_name && !view->of_classifier ? view->base_name : view->name);
 }
 
 void weights_draw(const tensor_view *view, int64_t seed, float deviation, int64_t first, int64_t count, float *out) {
-    randomize_run(view, key_of(view, seed), deviation, first, count, out);
+    randomize_run(view, weights_random_key(view, seed), deviation, first, count, out);
 }
 
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
-    const uint64_t key = key_of(view, seed);
+    const uint64_t key = weights_random_key(view, seed);
     if (view->quantized) {
         CHECK(quantized_weights_fill(store, &(weight_source){view, .key = key, .deviation = deviation}, &(error){0}));
         return;

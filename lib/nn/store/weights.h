@@ -16,6 +16,8 @@ typedef struct {
 /* Elements [first, first + count) of the whole tensor, in its source's order. */
 bool weight_source_read(const weight_source *self, int64_t first, int64_t count, float *out, error *err);
 
+/* The `key` of a view's random weights. */
+uint64_t weights_random_key(const tensor_view *view, int64_t seed);
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
 /* The values that it gives to some elements of the whole tensor. */
 void weights_draw(const tensor_view *view, int64_t seed, float deviation, int64_t first, int64_t count, float *out);

@@ -95,7 +95,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     EACH (each, &counter->model->blocks)
         plan.offloaded_bytes += each->input.bytes;
     EACH (group, &store->groups)
-        plan.moves_table |= (*group)->table_home != TABLE_ON_DEVICE;
+        plan.embedding = MAX(plan.embedding, (*group)->table_home);
     engine_free(counter);
     process_group_free(replicas);
     process_group_free(tensor_group);

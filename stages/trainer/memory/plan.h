@@ -50,7 +50,7 @@ typedef struct {
     int64_t device_bytes;     /* at that peak, with what the sample prompts take */
     int64_t held_bytes;       /* what the driver or the system sees as allocated */
     int64_t offloaded_bytes;  /* on the host */
-    bool moves_table;         /* there is a table that `savings.embedding` applies to */
+    table_home embedding;     /* where it came to lie, which is not always where the savings ask */
 } memory_plan;
 
 /* The layout of the process whose ranks are in `shape`. */

@@ -100,12 +100,13 @@ static void choose_savings(trainer *self, plan_inputs *inputs) {
 }
 
 static bool check_embedding(const trainer *self, plan_inputs *inputs, error *err) {
-    if (!inputs->shape.savings.embedding || plan_memory(inputs).moves_table)
+    table_home *home = &inputs->shape.savings.embedding;
+    if (*home == TABLE_ON_DEVICE)
         return true;
-    inputs->shape.savings.embedding = TABLE_ON_DEVICE;
-    return !saving_key_is_given(self->stage, "offload_embedding") ||
+    *home = plan_memory(inputs).embedding;
+    return *home != TABLE_ON_DEVICE || !saving_key_is_given(self->stage, "offload_embedding") ||
            fail_key(err, "offload_embedding",
-                    "needs a table of tokens that is frozen, and that the head is not tied to");
+                    "needs a table of tokens that is frozen, has no LoRA, and that the head is not tied to");
 }
 
 static void warn_of_layout(trainer *self, const plan_inputs *inputs) {

@@ -85,6 +85,27 @@ def test_where_inputs_and_the_embedding_wait_changes_no_bit(tmp_path, stored, la
     assert reports[0]["loss"] == reports[1]["loss"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        {"run__add_tokens": "<|end|>, a"},
+        {"trainer__quantize": "nf4"},
+    ],
+    ids=["tokens", "nf4"],
+)
+def test_an_embedding_off_the_device_can_be_adapted(tmp_path, adapter, is_random):
+    base = write_json(tmp_path / "config.json", UNTIED) if is_random else make_base(tmp_path / "base", UNTIED)
+    settings = adapter | {"run__tokenizer": "bytes", "run__steps": 3}
+    plain = tuning(tmp_path, base, name="none", **settings).run()
+    valid = f"loader.valid={tmp_path / 'rows.jsonl'}"
+    for home in ("host", "files"):
+        key = f"trainer.offload_embedding={home}"
+        assert_same_run(tuning(tmp_path, base, name=home, **settings).run(key), plain)
+        assert answer("eval", plain.folder, valid, key)["loss"] == answer("eval", plain.folder, valid)["loss"]
+
+
 def test_a_base_that_changes_under_an_unloaded_embedding_is_not_trained_on(tmp_path):
     """A run would take its own copy of another run's weights."""
     base = shutil.copytree(
@@ -164,7 +185,7 @@ def test_a_resume_with_less_room_keeps_its_bits_if_it_can_and_else_says_so(tmp_p
 def test_replicas_take_an_offload_that_they_were_not_started_for(tmp_path):
     plain, run = (Run(tmp_path, name, trainer__replicas=2, loader__micro_batch=1) for name in ("plain", "run"))
     limit = f"trainer.device_memory={needs(run, 'offload=optimizer')}"
-    assert "offload" not in refused("run", run.manifest, limit, naming=["trainer.zero=1"])  # it saves a CPU nothing
+    assert "offload" not in refused("run", run.manifest, limit, naming=["it fits with"])  # it saves a CPU nothing
     run.run(limit, "trainer.offload=auto")
     assert resolved(run)["offload"] == "optimizer"
     assert run.series("grad_norm") == pytest.approx(plain.run().series("grad_norm"), rel=TOLERANCE)
