@@ -32,8 +32,9 @@ test-browser: test-programs
 long-cuda:
 	$(PYTEST) -m long tests/cuda
 
-# The CUDA back end in whole pipelines, under the sanitizers.
+# Under the sanitizers: the kernels of every table, and the CUDA back end in whole pipelines.
 long-sanitized: sanitized-programs
+	+$(SANITIZED) unit-cuda build/sanitized/tests/test_kernels.passed
 	$(PYTEST_SANITIZED) tests/cuda
 
 # Every architecture that nvcc knows, none of which may spill a register.

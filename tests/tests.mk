@@ -17,7 +17,7 @@ UNOPTIMISED := supervisor stages/checkpointer stages/logger stages/server stages
 $(foreach folder,$(UNOPTIMISED),build/sanitized/obj/$(folder)/%): override CFLAGS += -O0 -w
 
 .PHONY: tools test test-programs test-unit test-cuda test-pipeline unit host-runner unit-cuda sanitized-programs \
-        test-sanitized parity reference-env reference-values bench chaos docs tidy style lint format
+        sanitized-unit test-sanitized parity reference-env reference-values bench chaos docs tidy style lint format
 
 tools: $(TOOLS)/installed
 $(TOOLS)/installed: tests/requirements.txt
@@ -114,9 +114,11 @@ same-bits: all tools host-runner
 HELPERS := $(addprefix $(BUILD)/tests/,fail_nth.so relay load_plugins test_kernels gradpipe-bell)
 test-programs: tools $(PLUGINS) host-runner all $(HELPERS)
 
-# The kernels are also tested as they are shipped, since they depend on how they are compiled.
-test-unit: $(BUILD)/tests/test_kernels.passed
-	+$(SANITIZED) unit-cuda unit
+# The kernels are also tested as they are shipped, since they depend on how they are compiled. Under the sanitizers
+# they get few seeds here, and all of them in `make test-long`.
+test-unit: unit-cuda $(BUILD)/tests/test_kernels.passed sanitized-unit
+sanitized-unit:
+	+FEW_SEEDS=1 $(SANITIZED) unit
 
 test-cuda: test-programs
 	$(PYTEST) tests/cuda

@@ -35,7 +35,7 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, pr
                                uint64_t seeds) {
     device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
     device *single = on_cuda ? several : open_table(table, 1, precision);
-    for (uint64_t seed = 0; seed < seeds; seed++) {
+    for (uint64_t seed = 0; seed < (getenv("FEW_SEEDS") ? MIN(seeds, 14) : seeds); seed++) {
         trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, several, seed);
         assert_matches(got, expected, false);
         if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
