@@ -1,6 +1,7 @@
 """DoRA, patterns, LoRA on the embedding and the head, modules that train whole, and added tokens, against peft."""
 
 import json
+import re
 import warnings
 from dataclasses import dataclass, field
 
@@ -9,8 +10,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from cases import BATCH, CALM_ADAMW, CASES, STEPS, TOLERANCE, assert_same_steps, step_records
+from family_case import FAMILY_CASES, EncoderCase, is_first_of_its_family
+from family_reference import KEEPING_GRADIENTS, assert_follows, assert_same_loss, load, save_random_model
 from harness import Run, gradpipe, hub_model, refused, write_records
 from peft_reference import LORA, Tuning, generated, inject_dropout, logits_of, read_tensors
 from torch_reference import batch_loss, load_strictly, train_model
@@ -342,3 +346,43 @@ def test_a_real_tokenizer_gets_the_ids_that_transformers_adds(tmp_path):
     assert saved(text).input_ids == ids and set(tokens) <= set(saved.all_special_tokens)
     indices = load_in_peft(run.folder / "final").peft_config["default"].trainable_token_indices
     assert indices == expected.convert_tokens_to_ids(tokens)
+
+
+def keys_for_everything(model):
+    """DoRA on the tables and on the linear modules of the first and last layer, and a module of each sort whole."""
+    names = {module: name for name, module in model.named_modules() if name}
+    tables = [names[each] for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each]
+    stack = tables[0].rpartition(".")[0].removesuffix(".embeddings")
+    inner = {each: name for each, name in names.items() if name.startswith(stack) and re.search(r"\.\d+\.", name)}
+    linear = [name for each, name in inner.items() if type(each) in (torch.nn.Linear, Conv1D) and "router" not in name]
+    norms = [name for each, name in inner.items() if "Norm" in type(each).__name__ and list(each.parameters())]
+    return {
+        "dora": "true",
+        "lora_targets": ", ".join(tables + linear[:6] + linear[-3:]),
+        "rank_pattern": f"{linear[1]}:3",
+        "train_modules": f"{linear[0]}, {norms[-1].rpartition('.')[2]}",
+    }
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["everything", "tokens"])
+@pytest.mark.parametrize("name", [name for name, case in FAMILY_CASES.items() if is_first_of_its_family(name, case)])
+def test_every_family(tmp_path, name, way):
+    case = FAMILY_CASES[name]
+    base, steps = save_random_model(case, tmp_path / "model"), case.steps()
+    reference, grows = load(case, base), not case.text_config.get("hidden_size_per_layer_input")
+    if way == "everything":
+        settings = {f"trainer__{key}": value for key, value in keys_for_everything(reference).items()}
+    else:
+        settings = {"run__add_tokens": "!, A" + ", <x>" * grows}
+        reference.resize_token_embeddings(max(case.text_config["vocab_size"], VOCABULARY + grows), mean_resizing=False)
+    if isinstance(case, EncoderCase):
+        settings["run__task"] = "classify"
+    if "tensor_parallel" not in case.refuses:
+        settings["trainer__tensor_parallel"] = 2
+    run = case.run(tmp_path, model=base, trainer__tune="lora", trainer__lr=0.005, **settings, **KEEPING_GRADIENTS)
+    run.run(f"run.dir={tmp_path / 'start'}", "run.steps=1", "trainer.lr=0")
+    model = peft.PeftModel.from_pretrained(reference, tmp_path / "start/final", is_trainable=True)
+    assert_follows(run.run(), model, steps, 0.005)
+    gradpipe("export", run.folder, tmp_path / "merged", "--merge")
+    assert_same_loss(load(case, tmp_path / "merged"), model, steps[0][:2])

@@ -98,6 +98,12 @@ def test_lora_in_and_out(tmp_path, case, steps):
 
 
 @pytest.mark.long
+def test_dora_and_modules_that_train_whole(tmp_path):
+    lora = LORA | {"use_dora": True, "modules_to_save": ["classifier", "layernorm_before", "k_proj", "fc2"]}
+    test_lora_in_and_out(tmp_path, FamilyCase(VIT, loader=USUAL.loader, lora=lora), 3)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForImageClassification"])
 def test_a_new_adapter_brings_a_head_for_other_classes(tmp_path, kind):
     base = save_random_model(USUAL, tmp_path / "model", kind, id2label=dict(enumerate("wxyz")))

@@ -24,9 +24,12 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-@pytest.mark.parametrize(("variant", "replicas"), [("dora", 2), long("tokens", 2), long("tied", 1), long("prompt", 1)])
+@pytest.mark.parametrize(
+    ("variant", "replicas"), [("dora", 2), long("tokens", 2), long("tied", 1), long("prompt", 1), long("full", 2)]
+)
 def test_a_stop_and_a_kill_change_nothing(tmp_path, base, variant, replicas):
-    settings = VARIANTS[variant] | {"trainer__replicas": replicas, "run__steps": 10**6, "trainer__schedule": "constant"}
+    own = {"kind": "full", "run__add_tokens": "<|end|>"} if variant == "full" else VARIANTS[variant]
+    settings = own | {"trainer__replicas": replicas, "run__steps": 10**6, "trainer__schedule": "constant"}
     run = tuning(tmp_path, base, **settings, checkpointer__every=7).stop_after(3)
     run.start().wait_for_step(run.last_step() + 3)
     os.kill(next(pid for name, pid in run.pids().items() if name.startswith("trainer")), signal.SIGKILL)
