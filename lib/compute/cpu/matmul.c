@@ -51,8 +51,10 @@ static void multiply_columns(const block *b, const float *a, int64_t stride, int
         multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, row, MIN(TILE_ROWS, rows - row), &ahead);
 }
 
-static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_t column, const block *part) {
-    if (MAY_PAIR && part->pairs && args->b_type == DTYPE_F32)
+void NAMED(pack_block)(float *panels, const matmul_args *args, const four_bit_matrix *four_bit, int64_t p, int64_t column, const block *part) {
+    if (dtype_is_four_bit(args->b_type))
+        NAMED(pack_four_bit)(panels, four_bit, p, column, part);
+    else if (MAY_PAIR && part->pairs && args->b_type == DTYPE_F32)
         pack_typed(panels, DTYPE_F32, true, &args->b, p, column, part);
     else if (MAY_PAIR && part->pairs)
         pack_typed(panels, DTYPE_BF16, true, &args->b, p, column, part);
@@ -90,10 +92,8 @@ static void multiply_band(const plan *of, const share_cells *cells, bool is_pack
     part.bias = !p && args->bias ? args->bias + left : NULL;
     if (!is_packed && of->b)
         of->b->pack(of->b->context, workspace, p, part.depth, left, part.columns);
-    else if (!is_packed && dtype_is_four_bit(args->b_type))
-        NAMED(pack_four_bit)(workspace, &of->four_bit, p, left, &part);
     else if (!is_packed)
-        pack_block(workspace, args, p, left, &part);
+        NAMED(pack_block)(workspace, args, &of->four_bit, p, left, &part);
     float *spare = workspace + B_BLOCK_FLOATS;
     if (args->a.transposed)
         multiply_columns(&part, a + p * args->a.stride + top, args->a.stride, bottom - top, args->m - bottom, spare);
@@ -117,6 +117,8 @@ void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer
         unit,
         even_piece(args->k / unit, MOST_DEPTH, LANES),
         {args->b_type, on->settings.precision.matrices, args->b.data, 0, args->b.stride, args->b.transposed}};
+    if (!b && NAMED(matmul_few_rows)(on, args, &whole.four_bit, whole.depth, pairs))
+        return;
     const share_grid grid = {.strips = divide_up(args->m, TILE_ROWS),
                              .panels = divide_up(args->n, TILE_COLUMNS),
                              .layers = divide_up(args->k / unit, whole.depth) + args->k % unit,

@@ -25,4 +25,7 @@ template <int N> DEVICE pack<N> decode(dtype type, const void *array, int64_t in
     return weights;
 }
 
+/* matmul for a b of another type than the activations. Returns false, and does nothing, unless it suits the shape. */
+bool multiply_few_rows(device *on, const matmul_args &args);
+
 } // namespace cuda_plugin

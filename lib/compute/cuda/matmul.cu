@@ -298,6 +298,8 @@ KERNEL(matmul) {
         return;
     if (args->b_type == on->activation_type)
         multiply(on, *args);
+    else if (multiply_few_rows(on, *args))
+        return;
     else if (dtype_is_four_bit(args->b_type))
         multiply_decoding(on, *args);
     else

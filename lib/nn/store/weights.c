@@ -104,17 +104,22 @@ bool weights_read_floats(const tensor_view *view, const tensor_store *files, con
     return true;
 }
 
-/* Quantised state that the file has in the slot's type is copied as it is. */
+/* Quantised state and frozen weights are copied as they are, if the file has them in their own type. */
 static bool read_range(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, int64_t first, int64_t count, error *err) {
     float values[PIECE_FLOATS];
-    const dtype type = view_format(view, which).type;
-    if (!dtype_is_float(type) && tensor_is_stored_as(tensor, type)) {
+    const flat_buffer *flat = view->owner->flat_buffer;
+    const bool is_frozen = !view_trains(view) && flat->rounded && which == SLOT_WEIGHTS && dtype_is_float(flat->type);
+    const dtype type = is_frozen ? flat->type : view_format(view, which).type;
+    if ((is_frozen || !dtype_is_float(type)) && tensor_is_stored_as(tensor, type)) {
         EACH_RUN (own, run, &view->piece, first, first + count)
             if (!tensor_store_read_stored(files, tensor, type, piece_index(&view->piece, own), run,
                                           dtype_at(type, values, own - first), err))
                 return false;
-        view_write_stored(view, which, first, count, values);
+        if (is_frozen)
+            view_write_values(store, view, first, count, values);
+        else
+            view_write_stored(view, which, first, count, values);
         return true;
     }
     if (!weights_read_floats(view, files, tensor, first, count, values, err))
