@@ -16,19 +16,23 @@ class Missing(Exception):
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for GSM8K: a folder or a hub id")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="to tune and to generate with")
     parser.add_argument("--records", type=Path, default=FOLDER / "gsm8k-train-first2000.jsonl")
 
 
 def find(model: str, records: Path) -> tuple[Path, Path]:
-    from huggingface_hub import snapshot_download
-
     if not records.exists():
         raise Missing(f"{records} is not here; --records names it")
+    return find_model(model), records
+
+
+def find_model(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
     if Path(model).is_dir():
-        return Path(model), records
+        return Path(model)
     try:
-        return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])), records
+        return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     except Exception as cause:
         raise Missing(f"{model} cannot be downloaded: {type(cause).__name__}") from cause
 

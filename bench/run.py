@@ -13,6 +13,7 @@ from pathlib import Path
 import averaging
 import banking77
 import decoding
+import generation
 import growth
 import gsm8k
 import images
@@ -189,6 +190,7 @@ def main() -> None:
         "averaging",
         "banking77",
         "decoding",
+        "generation",
         "growth",
         "gsm8k",
         "matmul",
@@ -201,6 +203,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     banking77.add_options(parser)
+    generation.add_options(parser)
     arguments = parser.parse_args()
     print(f"{CORES} cores, with a measured FMA peak of {measure_peak(arguments.build):.0f} GFLOP/s")
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
@@ -224,6 +227,13 @@ def main() -> None:
             averaging.race(*folders)
         if arguments.only in (None, "decoding"):
             decoding.race(*folders, arguments.turns or decoding.TURNS)
+        if arguments.only in (None, "generation"):
+            try:
+                model = gsm8k.find_model(arguments.model)
+            except gsm8k.Missing as cause:
+                print(f"\ngenerating: skipped, since {cause}")
+            else:
+                generation.race(*folders, model, arguments.llama_cpp, arguments.turns or generation.TURNS)
         if arguments.only in (None, "recovery"):
             start, work = partial(start_gradpipe, *folders), WORKS["smollm2-135m"]
             recovery.report_restarts(start)

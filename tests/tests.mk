@@ -160,7 +160,7 @@ $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)
 
 bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source $(BUILD)/bench/tokenizer $(BUILD)/bench/matmul
-bench: all reference-env $(BUILD)/bench/peak
+bench: all reference-env build/llama.cpp $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 
 .PHONY: bench-builds

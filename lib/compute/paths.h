@@ -8,7 +8,8 @@
 /* `fallback` is our own kernel where the library should have served. */
 /* clang-format off */
 #define KERNEL_PATHS(P) \
-    P(MATMUL_CUBLASLT, "matmul", "cublaslt") P(MATMUL_FALLBACK, "matmul", "fallback") \
+    P(MATMUL_CUBLASLT, "matmul", "cublaslt") P(MATMUL_OWN, "matmul", "own") \
+    P(MATMUL_FALLBACK, "matmul", "fallback") \
     P(ATTENTION_CUDNN, "attention", "cudnn") P(ATTENTION_OWN, "attention", "own") \
     P(ATTENTION_FALLBACK, "attention", "fallback") \
     P(ATTENTION_GRAD_CUDNN, "attention_grad", "cudnn") P(ATTENTION_GRAD_OWN, "attention_grad", "own") \

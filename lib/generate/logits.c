@@ -51,11 +51,26 @@ static void fetch_pieces(pass_logits *self, int64_t rows) {
     device_wait(self->device, STREAM_MAIN);
 }
 
+/* The loss sees logits that were rounded before their cap. Only a CPU can have its very bits, so only a CPU does this.
+ */
+static void compute_rounded(const pass_logits *self, tape *t, tensor *x, float *out) {
+    output_layer uncapped = *self->layer;
+    uncapped.logits.cap = 0;
+    op_logits(t, x, &uncapped, out);
+    const int64_t count = t->rows->shape.targets * uncapped.weight->rows;
+    dtype_round(self->device->settings.precision.activations, out, count);
+    if (self->layer->logits.cap != 0)
+        LAUNCH(self->device, soft_cap, .count = count, .cap = self->layer->logits.cap, .x = out);
+}
+
 void pass_logits_compute(pass_logits *self, tape *t, tensor *x) {
     const int64_t rows = t->rows->shape.targets;
     CHECK(rows <= self->most_rows);
     float *own = self->pieces + split_place(t, self->layer->weight).rank * rows * self->share;
-    op_logits(t, x, self->layer, own);
+    if (self->host == self->device && precision_is_mixed(self->device->settings.precision))
+        compute_rounded(self, t, x, own);
+    else
+        op_logits(t, x, self->layer, own);
     if (self->ranks > 1)
         all_gather(t->tensor_group, STREAM_MAIN, own, self->pieces, piece_bytes(self, rows));
     if (!is_in_place(self))

@@ -162,8 +162,8 @@ INLINE void multiply_rows(const tile_job *job, int64_t rows, bool pairs, fetcher
 static void multiply_pairs(tile_job job, int64_t rows, fetcher *ahead) {
     _Alignas(LINE_BYTES) float paired[TILE_ROWS][MOST_DEPTH];
     for (int64_t row = 0; row < rows; row++)
-        LANEWISE(job.terms,
-                 vec_store(paired[row] + i, vec_load_paired(DTYPE_F32, job.a + row * job.stride + i, job.terms, n), n););
+        LANEWISE(job.terms, vec_store(paired[row] + i,
+                                      vec_load_paired(DTYPE_F32, job.a + row * job.stride + i, job.terms, n), n););
     job.a = paired[0], job.stride = MOST_DEPTH;
     multiply_rows(&job, rows, true, ahead);
 }
@@ -210,11 +210,13 @@ static fetcher fetcher_for(const layer *of, int64_t bytes) {
 static void multiply_columns(layer each, int64_t end, float *panel) {
     const matmul_args *args = each.args;
     const int64_t depth = each.depth, unit = 1 + each.pairs;
-    const char *own = column_start(args, each.column), *after = column_start(args, MIN(each.column + TILE_COLUMNS, end));
+    const char *own = column_start(args, each.column),
+               *after = column_start(args, MIN(each.column + TILE_COLUMNS, end));
     /* Nothing has fetched the first panel. These loads wait, and so are not dropped. */
     for (const volatile char *line = own; args->b.stride == args->k && line < after; line += LINE_BYTES)
         (void)*line;
-    const fetcher steps = fetcher_for(&each, dtype_bytes(args->b_type, round_up(TILE_COLUMNS * args->b.stride, dtype_block_elements(args->b_type))));
+    const fetcher steps = fetcher_for(
+        &each, dtype_bytes(args->b_type, round_up(TILE_COLUMNS * args->b.stride, dtype_block_elements(args->b_type))));
     for (; each.column < end; each.column += TILE_COLUMNS) {
         fetcher ahead = steps;
         ahead.next = column_start(args, each.column + (each.column + TILE_COLUMNS < end ? TILE_COLUMNS : 0));
@@ -241,8 +243,8 @@ INLINE void add_terms(const layer *of, dtype type, int64_t p, int64_t terms, int
         }
         for (int64_t row = 0; row < args->m; row++) {
             vec sum = vec_load(sums + row * BAND_COLUMNS + i, LANES);
-            _Pragma("GCC unroll 4") for (int64_t term = 0; term < terms; term++)
-                sum = vec_fma(vec_of(a[row * args->a.stride + term]), weights[term], sum);
+            _Pragma("GCC unroll 4") for (int64_t term = 0; term < terms; term++) sum =
+                vec_fma(vec_of(a[row * args->a.stride + term]), weights[term], sum);
             vec_store(sums + row * BAND_COLUMNS + i, sum, LANES);
         }
     });
@@ -281,7 +283,8 @@ static bool suits(const matmul_args *args, bool pairs) {
     return args->m <= TILE_ROWS && !pairs && dtype_is_float(args->b_type) && args->k % TERMS_AT_ONCE == 0;
 }
 
-bool NAMED(matmul_few_rows)(device *on, const matmul_args *args, const four_bit_matrix *four_bit, int64_t depth, bool pairs) {
+bool NAMED(matmul_few_rows)(device *on, const matmul_args *args, const four_bit_matrix *four_bit, int64_t depth,
+                            bool pairs) {
     const int64_t panels = divide_up(args->n, TILE_COLUMNS);
     const int threads = threads_for(on, args->m * args->n * args->k / 4);
     /* The threads divide the columns alone. */

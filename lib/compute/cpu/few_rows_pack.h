@@ -1,5 +1,5 @@
-/* How few_rows.c reads a whole panel of a transposed b. Weights are transposed while they are still narrow, several to a
- * lane, which takes a fraction of the shuffles. */
+/* How few_rows.c reads a whole panel of a transposed b. Weights are transposed while they are still narrow, several to
+ * a lane, which takes a fraction of the shuffles. */
 #pragma once
 
 #include "compute/cpu/strip.h"
@@ -30,7 +30,8 @@ INLINE vec levels_of(const float *levels, vec_bits codes) {
     return _mm512_permutexvar_ps((__m512i)codes, vec_load(levels, LANES));
 #elif defined(__AVX2__)
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vec_load(levels, LANES), (__m256i)codes),
-                            _mm256_permutevar8x32_ps(vec_load(levels + LANES, LANES), (__m256i)codes), (vec)(codes << 28));
+                            _mm256_permutevar8x32_ps(vec_load(levels + LANES, LANES), (__m256i)codes),
+                            (vec)(codes << 28));
 #else
     return (vec){levels[codes[0] & 15], levels[codes[1] & 15], levels[codes[2] & 15], levels[codes[3] & 15]};
 #endif

@@ -51,7 +51,8 @@ static void multiply_columns(const block *b, const float *a, int64_t stride, int
         multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, row, MIN(TILE_ROWS, rows - row), &ahead);
 }
 
-void NAMED(pack_block)(float *panels, const matmul_args *args, const four_bit_matrix *four_bit, int64_t p, int64_t column, const block *part) {
+void NAMED(pack_block)(float *panels, const matmul_args *args, const four_bit_matrix *four_bit, int64_t p,
+                       int64_t column, const block *part) {
     if (dtype_is_four_bit(args->b_type))
         NAMED(pack_four_bit)(panels, four_bit, p, column, part);
     else if (MAY_PAIR && part->pairs && args->b_type == DTYPE_F32)

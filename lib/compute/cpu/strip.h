@@ -88,7 +88,9 @@ INLINE void pack_typed(float *panels, dtype type, bool pairs, const matmul_opera
 /* As pack_typed. */
 void NAMED(pack_four_bit)(float *panels, const four_bit_matrix *b, int64_t p, int64_t column, const block *part);
 /* The same for matmul's b, of any type. */
-void NAMED(pack_block)(float *panels, const matmul_args *args, const four_bit_matrix *four_bit, int64_t p, int64_t column, const block *part);
+void NAMED(pack_block)(float *panels, const matmul_args *args, const four_bit_matrix *four_bit, int64_t p,
+                       int64_t column, const block *part);
 
 /* matmul in layers of `depth` terms or pairs. Returns false, and does nothing, unless it suits the shape. */
-bool NAMED(matmul_few_rows)(device *on, const matmul_args *args, const four_bit_matrix *four_bit, int64_t depth, bool pairs);
+bool NAMED(matmul_few_rows)(device *on, const matmul_args *args, const four_bit_matrix *four_bit, int64_t depth,
+                            bool pairs);

@@ -94,10 +94,10 @@ static void model_close(model *self) {
 }
 
 typedef struct {
-    int32_t ids[CONTEXT + NEW_TOKENS];
     int64_t prompt_count, made;
-    float logits[NEW_TOKENS][VOCABULARY];
     double log_probabilities[NEW_TOKENS];
+    int32_t ids[CONTEXT + NEW_TOKENS];
+    float logits[NEW_TOKENS][VOCABULARY];
     stop_reason stopped;
 } answer;
 
@@ -220,7 +220,8 @@ TEST(log_probabilities_have_the_bits_of_a_training_pass) {
     error err;
     for (size_t i = 0; i < COUNT(families) * COUNT(tables); i++) {
         const family *kind = families[i / COUNT(tables)];
-        const precision_kind precision = PRECISION_FP32;
+        const precision_kind precision =
+            i % COUNT(tables) == 2 && !kind->has_delta_rule ? PRECISION_BF16 : PRECISION_FP32;
         model_architecture architecture = architecture_of(kind);
         model *of = model_on(&architecture, kind,
                              (device_settings){tables[i % COUNT(tables)], 1, .precision = precision_of(precision)},

@@ -103,14 +103,14 @@ static void cpu_kernel_matches_ref(void **state) {
     }
 }
 
-/* On a GPU it is widened in pieces, in either direction. */
+/* On a GPU it is widened in pieces, in either direction. The odd stride keeps the kernel for few rows out of it. */
 static void try_large_frozen_matrix(trial *t) {
     enum { SIDE = 3000 };
     const void *a = trial_random(t, AS_ACTIVATION, SIDE, 0.01F);
     const void *b = trial_random(t, AS_BF16, SIDE * SIDE, 1);
     const float *bias = trial_random(t, AS_FLOAT, SIDE, 1);
     const void *addend = trial_random(t, AS_ACTIVATION, SIDE, 1);
-    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE, false}, .b = {b, SIDE, t->seed == 1},
+    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE + 4, false}, .b = {b, SIDE, t->seed == 1},
            .b_type = DTYPE_BF16, .factor = 1, .out = trial_random(t, AS_ACTIVATION, SIDE, NAN), .out_stride = SIDE,
            .float_out = false, .addend = addend, .bias = bias);
 }
@@ -125,13 +125,76 @@ static void try_large_four_bit_matrix(trial *t) {
     const void *b = trial_four_bit_weights(t, DTYPE_NF4, SIDE * SIDE);
     const float *bias = trial_random(t, AS_FLOAT, SIDE, 1);
     const void *addend = trial_random(t, AS_ACTIVATION, SIDE, 1);
-    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE, false}, .b = {b, SIDE, t->seed == 1},
+    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE + 4, false}, .b = {b, SIDE, t->seed == 1},
            .b_type = DTYPE_NF4, .factor = 1, .out = trial_random(t, AS_ACTIVATION, SIDE, NAN), .out_stride = SIDE,
            .float_out = false, .addend = addend, .bias = bias);
 }
 
 TEST(long_a_4_bit_matrix_may_be_larger_than_the_workspace) {
     check_table(&(kernel_trial){"matmul", try_large_four_bit_matrix}, "cuda", PRECISION_FP32, 2);
+}
+
+/* Of each narrow type in turn, with sums of several layers and a panel that is not whole. */
+static matmul_args make_narrow_product(trial *t, int64_t rows) {
+    static const dtype types[] = {DTYPE_BF16, DTYPE_NF4,  DTYPE_F16,      DTYPE_MXFP4,
+                                  DTYPE_FP4,  DTYPE_BF16, DTYPE_NF4_PLAIN};
+    static const int64_t depths[] = {576, 960, 32, 352};
+    const precision_policy precision = t->on->settings.precision;
+    const int64_t n = 70, k = depths[(t->seed + t->seed / COUNT(types) * 2) % COUNT(depths)];
+    matmul_args args = {rows,
+                        n,
+                        k,
+                        .b_type = types[t->seed % COUNT(types)],
+                        .factor = t->seed % 2 ? 1 : 0.3F,
+                        .out_stride = n + 1,
+                        .float_out = t->seed % 3 == 0};
+    if (dtype_is_float(args.b_type) && precision_is_mixed(precision))
+        args.b_type = precision.matrices;
+    args.a = (matmul_operand){trial_random(t, AS_ACTIVATION, rows * k, 1 / sqrtf((float)k)), k, false};
+    args.b = (matmul_operand){dtype_is_float(args.b_type) ? trial_random(t, (trial_storage)args.b_type, n * k, 1)
+                                                          : trial_four_bit_weights(t, args.b_type, n * k),
+                              k, true};
+    if (t->seed % COUNT(types) == 5)
+        args.b.stride = n, args.b.transposed = false;
+    args.addend = trial_random(t, args.float_out ? AS_FLOAT : AS_ACTIVATION, rows * args.out_stride, 1);
+    args.bias = t->seed % 5 ? trial_random(t, AS_FLOAT, n, 1) : NULL;
+    args.out = trial_random(t, args.float_out ? AS_FLOAT : AS_ACTIVATION, rows * args.out_stride, 1);
+    return args;
+}
+
+static void try_few_rows(trial *t) {
+    const matmul_args args = make_narrow_product(t, 1 + (int64_t)t->seed % 8);
+    t->on->kernels.matmul(t->on, &args);
+}
+
+TEST(few_rows_read_narrow_weights_where_they_lie) {
+    for (precision_kind precision = 0; precision < PRECISION_COUNT; precision++)
+        assert_true(check_table(&(kernel_trial){"matmul", try_few_rows}, "cuda", precision, 8).of[PATH_MATMUL_OWN] > 0);
+}
+
+static void compare_few_rows_with_many(trial *t) {
+    static const int64_t counts[] = {1, 2, 3, 5, 6, 7, 23};
+    matmul_args args = make_narrow_product(t, 130);
+    t->on->kernels.matmul(t->on, &args);
+    const float *of_many = args.out;
+    for (size_t i = 0; i < COUNT(counts); i++) {
+        args.m = counts[i], args.out = trial_random(t, AS_FLOAT, args.m * args.out_stride, NAN);
+        t->on->kernels.matmul(t->on, &args);
+        for (int64_t at = 0; at < args.m * args.out_stride; at += args.out_stride)
+            assert_memory_equal((float *)args.out + at, of_many + at, (size_t)args.n * sizeof(float));
+    }
+}
+
+TEST(few_rows_have_the_bits_that_they_have_among_many) {
+    static const char *const tables[] = {"sse2", "avx2", "avx512", "auto", "auto"};
+    for (size_t i = 0; i < COUNT(tables); i++) {
+        if (!table_named(tables[i]).runs_here)
+            continue;
+        device *on = open_table(tables[i], 1, i < 3 ? PRECISION_FP32 : i == 3 ? PRECISION_BF16 : PRECISION_FP16);
+        for (uint64_t seed = 0; seed < 14; seed++)
+            trial_free(trial_run(&(kernel_trial){"matmul", compare_few_rows_with_many}, on, seed));
+        device_free(on);
+    }
 }
 
 /* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
@@ -400,7 +463,7 @@ static void try_long_attention_in_both_directions(trial *t) {
 
 /* Several layers and blocks, with an odd last term. */
 static void try_large_matmul(trial *t) {
-    const int64_t m = 100 + trial_pick(t, 0, 300), n = 30 + trial_pick(t, 1, 900), k = 1 + 2 * trial_pick(t, 2, 600);
+    const int64_t m = 130 + trial_pick(t, 0, 270), n = 30 + trial_pick(t, 1, 900), k = 1 + 2 * trial_pick(t, 2, 600);
     const bool a_turned = t->seed & 1, b_turned = t->seed & 2;
     const void *a = trial_random(t, AS_ACTIVATION, m * k, 0.1F), *b = trial_random(t, AS_ACTIVATION, k * n, 1);
     void *out = trial_random(t, AS_ACTIVATION, m * n, 1);
@@ -472,6 +535,7 @@ typedef VECTOR(struct CMUnitTest) test_list;
 
 static void add_cuda_tests(test_list *tests) {
     ADD_TEST(tests, a_16_bit_matrix_may_be_larger_than_the_workspace);
+    ADD_TEST(tests, few_rows_read_narrow_weights_where_they_lie);
     ADD_TEST(tests, blocks_of_keys_take_turns_at_the_gradients);
     ADD_TEST(tests, so_they_do_in_both_directions);
     ADD_TEST(tests, the_widest_heads_fit_every_gpu);
@@ -492,6 +556,7 @@ static void add_cuda_tests(test_list *tests) {
 }
 
 static void add_cpu_tests(test_list *tests) {
+    ADD_TEST(tests, few_rows_have_the_bits_that_they_have_among_many);
     ADD_TEST(tests, heads_that_are_cut_up_keep_their_bits);
     ADD_TEST(tests, heads_in_both_directions_keep_theirs);
     ADD_TEST(tests, work_that_is_taken_over_keeps_its_bits);
