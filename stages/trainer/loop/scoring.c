@@ -172,6 +172,25 @@ static bool prepare(scoring *self, trainer *t, error *err) {
     return each_line(self, check_line, err);
 }
 
+static bool check_prompt(scoring *self, json_t *line, error *err) {
+    token_list ids = completer_ids_of(line);
+    const bool ok =
+        completer_count_tokens(&self->completer, (completer_prompt){&ids, .is_chat = true}, &(int64_t){0}, err);
+    free(ids.items);
+    return ok || wrap(err, "%s", json_get_text(line, "place"));
+}
+
+/* A base may have no rows for the tokens that the run added. */
+static bool open_base(scoring *self, inference *base, error *err) {
+    const inference tuned = self->session.model;
+    if (!base_model_open(&tuned, base, err))
+        return false;
+    self->session.model = *base;
+    const bool ok = each_line(self, check_prompt, err);
+    self->session.model = tuned;
+    return ok;
+}
+
 bool scoring_check(const trainer *t, error *err) {
     const inference outline = {t->source, t->architecture, .tuning = model_source_tuning(&t->source)};
     return check_layout(t, err) && session_check_generates(&outline, t->settings.model, err) &&
@@ -186,7 +205,7 @@ bool scoring_command(trainer *t, error *err) {
     if (!prepare(&self, t, err))
         return false;
     bool has_base = json_get_flag(t->stage->arguments, "base") && base_model_exists(&self.session.model);
-    if (has_base && !(has_base = base_model_open(&self.session.model, &base, err)))
+    if (has_base && !(has_base = open_base(&self, &base, err)))
         event_warn(t->stage, "there is no score for the base: %s", err->text);
     trainer_publish_export(t, &self.session.model.tuning);
     stage_ready(t->stage, NULL);

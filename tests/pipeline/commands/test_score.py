@@ -49,6 +49,15 @@ def test_an_adapters_base_is_scored_without_it(run, tmp_path):
     assert (found["score"], found["base_score"]) == (0, 1)
 
 
+def test_a_base_that_lacks_an_added_token_is_left_out(run, tmp_path):
+    adapted = tuning(tmp_path, run.folder, run__add_tokens="<new>").run()
+    flags = ["--score=regex:.", "--tokens=2", "--json"]
+    done = gradpipe("eval", adapted.folder, valid({"input_ids": [257]}), *flags)
+    assert json.loads(done.stdout).keys() == {"records", "score", "completion_tokens", "unfinished"}
+    assert "no score for the base" in done.stderr and "valid.jsonl:1: the prompt has the token id 257" in done.stderr
+    assert "base_score" in json.loads(gradpipe("eval", adapted.folder, valid({"input_ids": [97]}), *flags).stdout)
+
+
 def test_a_program_gets_each_record_and_its_parts_are_summed(run):
     source = (
         "import json; s = json.load(open(0)); print(json.dumps({'n': s['record']['n'], 'size': len(s['completion'])}))"
