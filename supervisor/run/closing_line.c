@@ -5,30 +5,22 @@
 #include "base/system/frame.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/run_records.h"
 
-/* The record of the validation before the run's first step, or NULL. */
-static json_t *first_validation(const char *folder) {
-    FILE *records = fopen(path_join(folder, RUN_METRICS).text, "re");
-    if (!records)
-        return NULL;
-    json_t *found = NULL;
-    char *line = NULL;
-    size_t room = 0;
-    for (bool has_trained = false; !found && !has_trained && getline(&line, &room, records) >= 0;) {
-        json_t *record = json_loads(line, 0, NULL);
-        const char *event = json_get_text(record, "event");
-        has_trained = text_equal(event, "step");
-        if (text_equal(event, "eval") && text_equal(json_get_text(record, "split"), "valid"))
-            found = json_incref(record);
-        json_decref(record);
-    }
-    free(line);
-    fclose(records);
-    return found;
+/* `context` gets the record of the validation before the run's first step, if there is one. */
+static bool find_first_validation(const char *line, size_t size, void *context) {
+    json_t **found = context, *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+    const char *event = json_get_text(record, "event");
+    const bool has_trained = text_equal(event, "step");
+    if (text_equal(event, "eval") && text_equal(json_get_text(record, "split"), "valid"))
+        *found = json_incref(record);
+    json_decref(record);
+    return !*found && !has_trained;
 }
 
 static void add_better_steps(buffer *line, const char *folder, int64_t step) {
-    json_t *best = run_best_stamp(folder), *first = first_validation(folder), *last = NULL;
+    json_t *best = run_best_stamp(folder), *first = NULL, *last = NULL;
+    run_records_each(folder, find_first_validation, &first, &(error){0});
     if (best)
         buffer_print(line, "; step %" PRId64 " validated better, and is in %s", json_get_integer(best, "step", 0),
                      path_join(folder, RUN_BEST).text);

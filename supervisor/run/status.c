@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "formats/run/run_folder.h"
+#include "formats/run/status_table.h"
 #include "supervisor/manifest/secrets.h"
 
 json_t *status_read(const char *folder) {
@@ -25,10 +26,6 @@ static int64_t queued_at(const process *self, const process_list *processes) {
     EACH (other, processes)
         queued = MAX(queued, (*other)->alive ? json_get_integer((*other)->queues, self->name, -1) : -1);
     return queued;
-}
-
-bool status_is_live(const char *state) {
-    return text_equal(state, "starting") || text_equal(state, "running") || text_equal(state, "paused");
 }
 
 /* The manifest's order, also after processes have been restarted. */

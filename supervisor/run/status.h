@@ -6,9 +6,6 @@
 /* What the last supervisor of this folder wrote, or NULL. */
 json_t *status_read(const char *folder);
 
-/* Whether a supervisor in that state is still running. */
-bool status_is_live(const char *state);
-
 /* Of the run's supervisors, the folder of one that lives on this machine; else the run folder. */
 file_path status_nearest_home(const char *folder);
 

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/run/run_folder.h"
+#include "formats/run/status_table.h"
 
 /* ---- Reading and ranking ---- */
 
@@ -39,8 +40,8 @@ static char *read_state(const char *folder) {
     json_t *status = NULL;
     json_read_file(path_join(folder, RUN_STATUS).text, &status, &(error){0});
     const char *state = json_get_text(status, "state");
-    const bool says_live = text_equal(state, "starting") || text_equal(state, "running") || text_equal(state, "paused");
-    char *own = text_copy(says_live && !was_held && !run_folder_is_held(folder) ? "failed" : state ? state : "unknown");
+    const bool is_abandoned = status_is_live(state) && !was_held && !run_folder_is_held(folder);
+    char *own = text_copy(is_abandoned ? "failed" : state ? state : "unknown");
     json_decref(status);
     return own;
 }

@@ -7,6 +7,7 @@
 #include "formats/model_folder.h"
 #include "formats/run/run_folder.h"
 #include "formats/run/run_manifest.h"
+#include "formats/run/run_records.h"
 #include "hub/hub.h"
 
 #define DIGITS "0123456789"
@@ -175,22 +176,24 @@ static void take_evaluation(json_t *results, json_t *record, int64_t step) {
     json_object_set_new(results, of_step != step ? "before" : is_valid ? "valid" : "test", figures);
 }
 
+typedef struct {
+    json_t *results;
+    int64_t step;
+} results_reader;
+
+static bool take_line(const char *line, size_t size, void *context) {
+    const results_reader *self = context;
+    json_t *record = strstr(line, "\"eval\"") ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
+    if (text_equal(json_get_text(record, "event"), "eval"))
+        take_evaluation(self->results, record, self->step);
+    json_decref(record);
+    return true;
+}
+
 static json_t *read_results(const char *run_folder, int64_t step) {
-    const file_path path = path_join(run_folder, RUN_METRICS);
-    json_t *results = json_object();
-    FILE *file = file_check_regular(path.text, &(error){0}) ? fopen(path.text, "re") : NULL;
-    char *line = NULL;
-    size_t room = 0;
-    while (file && getline(&line, &room, file) > 0) {
-        json_t *record = strstr(line, "\"eval\"") ? json_loads(line, 0, NULL) : NULL;
-        if (text_equal(json_get_text(record, "event"), "eval"))
-            take_evaluation(results, record, step);
-        json_decref(record);
-    }
-    free(line);
-    if (file)
-        fclose(file);
-    return results;
+    results_reader reader = {json_object(), step};
+    run_records_each(run_folder, take_line, &reader, &(error){0});
+    return reader.results;
 }
 
 static json_t *of_plain_folder(const char *folder) {

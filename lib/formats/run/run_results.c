@@ -1,10 +1,9 @@
 #include "formats/run/run_results.h"
 
 #include <math.h>
-#include <stdio.h>
 
 #include "base/text.h"
-#include "formats/run/run_folder.h"
+#include "formats/run/run_records.h"
 
 typedef struct {
     run_results *found;
@@ -66,18 +65,20 @@ static bool is_step(const char *line) {
     return strstr(line, "\"event\":\"step\"") || strstr(line, "\"event\": \"step\"");
 }
 
-static void take_line(reader *self, const char *line, size_t size) {
+static bool take_line(const char *line, size_t size, void *context) {
+    reader *self = context;
     if (is_step(line)) {
         buffer *kept = &self->last_steps[self->step_count++ % RESULTS_LAST_STEPS];
         kept->count = 0;
         buffer_append(kept, line, size);
         self->has_trained = true;
         keep(&self->found->test, NULL); /* it was of earlier weights */
-        return;
+        return true;
     }
     json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
     take_record(self, record);
     json_decref(record);
+    return true;
 }
 
 static double mean_of_last_losses(const reader *self) {
@@ -92,28 +93,13 @@ static double mean_of_last_losses(const reader *self) {
 }
 
 bool run_results_read(const char *folder, run_results *out, error *err) {
-    const file_path path = path_join(folder, RUN_METRICS);
     *out = (run_results){.loss = NAN};
-    if (!path_exists(path.text))
-        return true;
-    if (!file_check_regular(path.text, err))
-        return false;
-    FILE *records = fopen(path.text, "re");
-    if (!records)
-        return fail_errno(err, ERR_SYSTEM, "reading %s", path.text);
     reader self = {out, .start_time = NAN, .last_time = NAN};
-    char *line = NULL;
-    size_t room = 0;
-    for (ssize_t size; (size = getline(&line, &room, records)) > 0;)
-        if (line[size - 1] == '\n')
-            take_line(&self, line, (size_t)size);
-    const bool ok = feof(records) || fail_errno(err, ERR_SYSTEM, "reading %s", path.text);
+    const bool ok = run_records_each(folder, take_line, &self, err);
     close_start(&self);
     out->loss = mean_of_last_losses(&self);
     for (size_t i = 0; i < RESULTS_LAST_STEPS; i++)
         free(self.last_steps[i].items);
-    free(line);
-    fclose(records);
     return ok;
 }
 

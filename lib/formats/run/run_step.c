@@ -53,5 +53,5 @@ bool run_step_locate(const char *run, const char *wanted, file_path *out, error 
         *out = path_join(run, RUN_FINAL);
     if (!path_exists(out->text) && is_of_step(run_best_stamp(run), step))
         *out = path_join(run, RUN_BEST);
-    return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
+    return (*wanted && !*end && path_exists(out->text)) || refuse_step(run, wanted, err);
 }

@@ -114,6 +114,10 @@ text_list status_table_fitted(const json_t *table, int width) {
     return out;
 }
 
+bool status_is_live(const char *state) {
+    return text_equal(state, "starting") || text_equal(state, "running") || text_equal(state, "paused");
+}
+
 ink status_ink(const char *state) {
     return text_equal(state, "running") || text_equal(state, "finished") ? INK_GOOD
            : text_equal(state, "failed")                                 ? INK_BAD

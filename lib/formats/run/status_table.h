@@ -18,5 +18,6 @@ text_list status_table_lines(const json_t *table);
  * empty line, and each table starts with the first column. */
 text_list status_table_fitted(const json_t *table, int width);
 
-/* For a run's state. */
+/* For a run's state: whether its supervisor is still running, and its colour. */
+bool status_is_live(const char *state);
 ink status_ink(const char *state);

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <msgpack.h>
 #include <signal.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -12,56 +11,30 @@
 
 #include "base/file.h"
 #include "base/pulse.h"
+#include "base/system/companion.h"
 #include "stages/loader/parquet_helper/protocol.h"
 
-enum { READ_BYTES = 1 << 18, QUEUE_BYTES = 4 << 20 };
-
-typedef struct {
-    pid_t pid; /* 0 if there is none */
-    int socket;
-} helper_process;
+enum { READ_BYTES = 1 << 18 };
 
 struct parquet_reader {
     const char *path;
-    helper_process helper;
+    companion helper;
     msgpack_unpacker unread;
     bool ended;
 };
 
 /* The helper of the last file serves the next, since loading DuckDB takes longer than reading a small file. */
-static helper_process idle;
-
-static bool start_helper(helper_process *out, error *err) {
-    file_path program = path_join(path_programs().text, PARQUET_HELPER);
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating a socket pair");
-    setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &(int){QUEUE_BYTES}, sizeof(int)); /* it reads on while we tokenize */
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-    pid_t pid;
-    const int cause = posix_spawn(&pid, program.text, &actions, NULL, (char *[]){program.text, NULL}, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[1]);
-    if (cause != 0) {
-        close(ends[0]);
-        return fail(err, ERR_SYSTEM, "cannot start %s: %s", program.text, strerror(cause));
-    }
-    *out = (helper_process){pid, ends[0]};
-    return true;
-}
+static companion idle; /* its pid is 0 if there is none */
 
 /* Returns its wait status. One that is already dying keeps the status of that death. */
-static int end_helper(helper_process *helper) {
+static int end_helper(companion *helper) {
     int status = 0;
     if (helper->pid) {
         kill(helper->pid, SIGKILL);
-        TEMP_FAILURE_RETRY(waitpid(helper->pid, &status, 0));
-        close(helper->socket);
+        status = companion_wait(helper);
+        close(helper->channel);
     }
-    *helper = (helper_process){0};
+    *helper = (companion){0};
     return status;
 }
 
@@ -102,12 +75,13 @@ bool parquet_open(const char *path, parquet_reader **out, error *err) {
     if (!check_marks(path, err))
         return false;
     reader->helper = idle;
-    idle = (helper_process){0};
-    if (!reader->helper.pid && !start_helper(&reader->helper, err))
+    idle = (companion){0};
+    if (!reader->helper.pid &&
+        !companion_start(&reader->helper, COMPANION_SERVES, (const char *[]){PARQUET_HELPER, NULL}, err))
         return wrap(err, "%s", path);
     file_path request = {0};
     snprintf(request.text, sizeof request.text, "%s", path);
-    return send(reader->helper.socket, &request, sizeof request, MSG_NOSIGNAL) == sizeof request ||
+    return send(reader->helper.channel, &request, sizeof request, MSG_NOSIGNAL) == sizeof request ||
            fail_with_helper(reader, err);
 }
 
@@ -172,7 +146,7 @@ static bool receive(parquet_reader *reader, error *err) {
         if (!msgpack_unpacker_reserve_buffer(unread, READ_BYTES / 4))
             die("out of memory while reading %s", reader->path);
         const ssize_t got = TEMP_FAILURE_RETRY(
-            recv(reader->helper.socket, msgpack_unpacker_buffer(unread), msgpack_unpacker_buffer_capacity(unread), 0));
+            recv(reader->helper.channel, msgpack_unpacker_buffer(unread), msgpack_unpacker_buffer_capacity(unread), 0));
         if (got <= 0)
             return fail_with_helper(reader, err);
         msgpack_unpacker_buffer_consumed(unread, (size_t)got);

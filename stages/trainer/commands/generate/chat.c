@@ -24,11 +24,6 @@ static bool is_interactive;
 
 /* ---- Answering ---- */
 
-static bool print_growth(const completion *made, void *unused, error *err) {
-    (void)unused;
-    return made->stopped || text_stream_print(&stream, made, err);
-}
-
 /* An answer that was cut short stays in the chat as far as it was shown. */
 static bool keep_answer(const completion *made, void *unused, error *err) {
     (void)unused;
@@ -166,7 +161,8 @@ static bool chat(const char *typed, const asking_settings *settings, const json_
     with->usual_chat_tokens = ANSWER_TOKENS;
     with->least_context = FIRST_CONTEXT;
     with->take = keep_answer;
-    with->on_token = print_growth;
+    with->on_token = text_stream_print_growth;
+    with->context = &stream;
     if (!completer_make_room(with, 1, err))
         return false;
     if (chat_is_default(asked.session.chat))

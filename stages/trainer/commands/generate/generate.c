@@ -52,11 +52,6 @@ static int64_t records, faults;
 
 /* ---- One prompt at a time ---- */
 
-static bool print_growth(const completion *made, void *unused, error *err) {
-    (void)unused;
-    return made->stopped || text_stream_print(&stream, made, err);
-}
-
 static bool print_whole(const completion *made, void *unused, error *err) {
     (void)unused;
     if (made->fault)
@@ -103,7 +98,8 @@ static bool answer_prompts(error *err) {
     completer *with = &asked.completer;
     with->is_single = with->slides = with->repeats = true;
     with->take = print_whole;
-    with->on_token = settings.json ? NULL : print_growth;
+    with->on_token = settings.json ? NULL : text_stream_print_growth;
+    with->context = &stream;
     const char *prompt = settings.prompt ? settings.prompt : "";
     int64_t lines = 0;
     if (!settings.prompt && !settings.chat && input_is_redirected() && !stdin_each_line(answer, NULL, &lines, err))

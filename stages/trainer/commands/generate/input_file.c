@@ -1,36 +1,14 @@
 #include "input_file.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/system/companion.h"
 #include "wire/prompts.h"
 
 enum { READ_BYTES = 1 << 16 };
-
-static bool start_loader(const char *input, const json_t *options, pid_t *pid, int *output, error *err) {
-    file_path program = path_join(path_programs().text, "gradpipe-loader"), read = path_expand(input);
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating a pipe");
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-    char tool[] = PROMPTS_TOOL, *spelled = json_dumps(options, JSON_COMPACT);
-    const int cause = posix_spawn(pid, program.text, &actions, NULL,
-                                  (char *[]){program.text, tool, read.text, spelled, NULL}, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    free(spelled);
-    close(ends[1]);
-    *output = ends[0];
-    if (cause != 0)
-        close(ends[0]);
-    return cause == 0 || fail(err, ERR_SYSTEM, "cannot start %s: %s", program.text, strerror(cause));
-}
 
 static bool add_whole_lines(completer *with, buffer *held, size_t searched, error *err) {
     size_t start = 0;
@@ -69,16 +47,18 @@ static bool complete_all(completer *with, int from, error *err) {
 }
 
 bool input_file_complete(completer *with, const char *input, const json_t *options, int *exit_code, error *err) {
-    pid_t pid;
-    int from, status = 0;
-    if (!start_loader(input, options, &pid, &from, err))
+    companion loader;
+    const file_path path = path_expand(input);
+    char *spelled = json_dumps(options, JSON_COMPACT);
+    const bool has_started = companion_start(
+        &loader, COMPANION_WRITES, (const char *[]){"gradpipe-loader", PROMPTS_TOOL, path.text, spelled, NULL}, err);
+    free(spelled);
+    if (!has_started)
         return false;
-    const bool ok = complete_all(with, from, err);
+    const bool ok = complete_all(with, loader.channel, err);
     if (!ok)
-        kill(pid, SIGKILL);
-    close(from);
-    TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
-    *exit_code = WEXITSTATUS(status);
-    return ok && (WIFEXITED(status) ||
-                  fail(err, ERR_SYSTEM, "the reader of %s died: %s", input, strsignal(WTERMSIG(status))));
+        kill(loader.pid, SIGKILL);
+    close(loader.channel);
+    const int status = companion_wait(&loader);
+    return ok && companion_check_reader(status, input, exit_code, err);
 }

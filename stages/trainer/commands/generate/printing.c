@@ -36,6 +36,10 @@ bool text_stream_print(text_stream *self, const completion *made, error *err) {
     return flush_output(err);
 }
 
+bool text_stream_print_growth(const completion *made, void *stream, error *err) {
+    return made->stopped || text_stream_print(stream, made, err);
+}
+
 json_t *completion_text(const tokenizer *words, const token_list *ids) {
     buffer text = decoded(words, ids), valid = {0};
     buffer_append(&valid, "", 0);

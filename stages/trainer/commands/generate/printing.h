@@ -12,6 +12,8 @@ typedef struct {
 
 /* Prints what is new, and ends the line once the completion has stopped. After that it starts a new text. */
 bool text_stream_print(text_stream *self, const completion *made, error *err);
+/* For a completer's `on_token`, with the stream as its context. The end is left to its taker. */
+completion_taker text_stream_print_growth;
 
 /* A new JSON string. Bytes that are no UTF-8 are written as \xNN. */
 json_t *completion_text(const tokenizer *words, const token_list *ids);

@@ -1,12 +1,9 @@
 #include "file_answers.h"
 
-#include <errno.h>
 #include <signal.h>
-#include <spawn.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
+#include "base/system/companion.h"
 #include "wire/annotation.h"
 
 typedef struct {
@@ -51,48 +48,25 @@ static json_t *answer_list(text_queue *queue, const answer_rules *rules, const j
     return queue->has_failed ? NULL : json_build("{sI so}", "index", (int64_t)index, "cause", json_text(err->text));
 }
 
-static bool start_loader(const char *input, const char *out, pid_t *pid, FILE **socket, error *err) {
-    file_path program = path_join(path_programs().text, "gradpipe-loader"), read = path_expand(input),
-              written = path_expand(out ? out : "-");
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating a socket pair");
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-    char tool[] = "annotate";
-    const int cause = posix_spawn(pid, program.text, &actions, NULL,
-                                  (char *[]){program.text, tool, read.text, written.text, NULL}, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[1]);
-    if (cause != 0) {
-        close(ends[0]);
-        return fail(err, ERR_SYSTEM, "cannot start %s: %s", program.text, strerror(cause));
-    }
-    *socket = fdopen(ends[0], "r");
-    CHECK(*socket);
-    return true;
-}
-
 bool answer_file(text_queue *queue, const answer_rules *rules, const char *input, const char *out, json_t *options,
                  int *exit_code, error *err) {
-    pid_t pid;
-    FILE *socket;
-    if (!start_loader(input, out, &pid, &socket, err)) {
+    companion loader;
+    const file_path read = path_expand(input), written = path_expand(out ? out : "-");
+    if (!companion_start(&loader, COMPANION_ANSWERS,
+                         (const char *[]){"gradpipe-loader", "annotate", read.text, written.text, NULL}, err)) {
         json_decref(options);
         return false;
     }
+    FILE *socket = fdopen(loader.channel, "r");
+    CHECK(socket);
     json_t *message = options, *requests;
     while (message && annotation_send(socket, message) && (requests = annotation_receive(socket))) {
         message = answer_list(queue, rules, requests, err);
         json_decref(requests);
     }
     fclose(socket);
-    int status = 0;
-    TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+    const int status = companion_wait(&loader);
     if (WIFSIGNALED(status) && WTERMSIG(status) == SIGPIPE) /* as after `| head`, which needs no word */
         raise(SIGPIPE);
-    *exit_code = WEXITSTATUS(status);
-    return !queue->has_failed && (WIFEXITED(status) || fail(err, ERR_SYSTEM, "the reader of %s died: %s", input,
-                                                            strsignal(WTERMSIG(status))));
+    return !queue->has_failed && companion_check_reader(status, input, exit_code, err);
 }
