@@ -11,30 +11,30 @@
 
 #include "base/file.h"
 #include "base/pulse.h"
-#include "base/system/companion.h"
+#include "base/system/subprocess.h"
 #include "stages/loader/parquet_helper/protocol.h"
 
 enum { READ_BYTES = 1 << 18 };
 
 struct parquet_reader {
     const char *path;
-    companion helper;
+    subprocess helper;
     msgpack_unpacker unread;
     bool ended;
 };
 
 /* The helper of the last file serves the next, since loading DuckDB takes longer than reading a small file. */
-static companion idle; /* its pid is 0 if there is none */
+static subprocess idle; /* its pid is 0 if there is none */
 
 /* Returns its wait status. One that is already dying keeps the status of that death. */
-static int end_helper(companion *helper) {
+static int end_helper(subprocess *helper) {
     int status = 0;
     if (helper->pid) {
         kill(helper->pid, SIGKILL);
-        status = companion_wait(helper);
+        status = subprocess_wait(helper);
         close(helper->channel);
     }
-    *helper = (companion){0};
+    *helper = (subprocess){0};
     return status;
 }
 
@@ -75,9 +75,9 @@ bool parquet_open(const char *path, parquet_reader **out, error *err) {
     if (!check_marks(path, err))
         return false;
     reader->helper = idle;
-    idle = (companion){0};
+    idle = (subprocess){0};
     if (!reader->helper.pid &&
-        !companion_start(&reader->helper, COMPANION_SERVES, (const char *[]){PARQUET_HELPER, NULL}, err))
+        !subprocess_start(&reader->helper, SUBPROCESS_SERVES, (const char *[]){PARQUET_HELPER, NULL}, err))
         return wrap(err, "%s", path);
     file_path request = {0};
     snprintf(request.text, sizeof request.text, "%s", path);

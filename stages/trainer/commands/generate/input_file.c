@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "base/system/companion.h"
+#include "base/system/subprocess.h"
 #include "wire/prompts.h"
 
 enum { READ_BYTES = 1 << 16 };
@@ -47,11 +47,11 @@ static bool complete_all(completer *with, int from, error *err) {
 }
 
 bool input_file_complete(completer *with, const char *input, const json_t *options, int *exit_code, error *err) {
-    companion loader;
+    subprocess loader;
     const file_path path = path_expand(input);
     char *spelled = json_dumps(options, JSON_COMPACT);
-    const bool has_started = companion_start(
-        &loader, COMPANION_WRITES, (const char *[]){"gradpipe-loader", PROMPTS_TOOL, path.text, spelled, NULL}, err);
+    const bool has_started = subprocess_start(
+        &loader, SUBPROCESS_WRITES, (const char *[]){"gradpipe-loader", PROMPTS_TOOL, path.text, spelled, NULL}, err);
     free(spelled);
     if (!has_started)
         return false;
@@ -59,6 +59,6 @@ bool input_file_complete(completer *with, const char *input, const json_t *optio
     if (!ok)
         kill(loader.pid, SIGKILL);
     close(loader.channel);
-    const int status = companion_wait(&loader);
-    return ok && companion_check_reader(status, input, exit_code, err);
+    const int status = subprocess_wait(&loader);
+    return ok && subprocess_check_reader(status, input, exit_code, err);
 }

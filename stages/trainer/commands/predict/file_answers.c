@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <sys/wait.h>
 
-#include "base/system/companion.h"
+#include "base/system/subprocess.h"
 #include "wire/annotation.h"
 
 typedef struct {
@@ -50,10 +50,10 @@ static json_t *answer_list(text_queue *queue, const answer_rules *rules, const j
 
 bool answer_file(text_queue *queue, const answer_rules *rules, const char *input, const char *out, json_t *options,
                  int *exit_code, error *err) {
-    companion loader;
+    subprocess loader;
     const file_path read = path_expand(input), written = path_expand(out ? out : "-");
-    if (!companion_start(&loader, COMPANION_ANSWERS,
-                         (const char *[]){"gradpipe-loader", "annotate", read.text, written.text, NULL}, err)) {
+    if (!subprocess_start(&loader, SUBPROCESS_ANSWERS,
+                          (const char *[]){"gradpipe-loader", "annotate", read.text, written.text, NULL}, err)) {
         json_decref(options);
         return false;
     }
@@ -65,8 +65,8 @@ bool answer_file(text_queue *queue, const answer_rules *rules, const char *input
         json_decref(requests);
     }
     fclose(socket);
-    const int status = companion_wait(&loader);
+    const int status = subprocess_wait(&loader);
     if (WIFSIGNALED(status) && WTERMSIG(status) == SIGPIPE) /* as after `| head`, which needs no word */
         raise(SIGPIPE);
-    return !queue->has_failed && companion_check_reader(status, input, exit_code, err);
+    return !queue->has_failed && subprocess_check_reader(status, input, exit_code, err);
 }
