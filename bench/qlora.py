@@ -16,6 +16,7 @@ from contestant import Contestant, family, pss_bytes
 
 CONFIG = Path(__file__).resolve().parents[1] / "share/models/llama-8b/config.json"
 TOKENS, TURNS = 256, 12
+ROOM = "6.3G"  # as on a small machine; one that has more keeps more activations
 SETTINGS = ["loader.data=synthetic", "loader.split=", "loader.batch=1", f"loader.seq_len={TOKENS}", "trainer.tune=lora"]
 SETTINGS += ["trainer.lr=1e-4", "trainer.warmup=0"]
 
@@ -71,12 +72,12 @@ def race_layers(start: Callable[..., Contestant], take_turns: Callable[..., None
     print(f"and {nf4:.2f} s from NF4, which is {floats / nf4:.2f} of the speed")
 
 
-def measure_whole(build: Path, scratch: Path, overrides: list[str]) -> None:
+def measure_whole(build: Path, scratch: Path) -> None:
     """From the first process to the last, so loading and saving count. It writes a model of 16 GB."""
     settings = [*SETTINGS, f"run.model={write_model(scratch / 'whole')}", "run.steps=2", "trainer.quantize=nf4"]
     command = [str(build / "bin/gradpipe"), "run", "pretrain", *settings, f"run.dir={scratch}/run", "run.device=cpu"]
     peak, launched = 0, time.time()
-    with subprocess.Popen([*command, *overrides], stdout=subprocess.DEVNULL) as run:
+    with subprocess.Popen([*command, f"trainer.device_memory={ROOM}"], stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:
             with suppress(OSError):  # a process ended meanwhile
                 peak = max(peak, sum(map(pss_bytes, family(run.pid))))

@@ -218,7 +218,7 @@ def main() -> None:
         if arguments.only in (None, "qlora"):
             qlora.race_layers(partial(start_gradpipe, *folders), take_turns, folders[1])
         if arguments.only == "qlora-8b":
-            qlora.measure_whole(*folders, [])
+            qlora.measure_whole(*folders)
         if arguments.only in (None, "tokenizing"):
             tokenizing.race(*folders)
         if arguments.only in (None, "growth"):
