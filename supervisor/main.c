@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/system/output.h"
 #include "supervisor/commands/commands.h"
 #include "supervisor/commands/ctl.h"
 #include "supervisor/commands/keygen.h"
@@ -79,8 +80,10 @@ int main(int argc, char **argv) {
         nearest_offer(&nearest, commands[i].name);
         if (!text_equal(argv[1], commands[i].name))
             continue;
+        if (commands[i].main == run_main) /* whose result is its folder; its output is only a view */
+            return run_main(argc - 1, argv + 1);
         if (commands[i].main)
-            return commands[i].main(argc - 1, argv + 1);
+            return output_exit_code("gradpipe", commands[i].main(argc - 1, argv + 1));
         file_path program = path_format("%s/gradpipe-%s", path_programs().text, commands[i].stage);
         argv[0] = program.text;
         execv(program.text, argv);

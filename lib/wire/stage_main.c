@@ -5,6 +5,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "base/system/output.h"
 #include "wire/events.h"
 #include "wire/heartbeat.h"
 #include "wire/stage.h"
@@ -126,7 +127,7 @@ int stage_main(int argc, char **argv, const stage_spec *spec) {
     const char *first = argc > 1 ? argv[1] : "";
     for (const stage_tool *tool = spec->tools; tool && tool->name; tool++)
         if (text_equal(first, tool->name))
-            return tool->main(argc - 1, argv + 1);
+            return output_exit_code("gradpipe", tool->main(argc - 1, argv + 1));
     if (text_equal(first, "--help"))
         return print_help(spec);
     if (text_equal(first, "--describe"))

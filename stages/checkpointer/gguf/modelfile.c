@@ -124,6 +124,22 @@ static void write_template(buffer *out, const gguf_text *text, text_list *notes)
     text_list_free(&guided);
 }
 
+static void note_lost_settings(const sampling *rules, text_list *notes) {
+    const struct {
+        const char *key;
+        bool is_set;
+    } settings[] = {{"no_repeat_ngram_size", rules->no_repeat_ngram_size > 0},
+                    {"min_new_tokens", rules->min_new_tokens > 0},
+                    {"min_length", rules->min_length > 0},
+                    {"suppress_tokens", rules->suppressed.count > 0},
+                    {"begin_suppress_tokens", rules->suppressed_first.count > 0},
+                    {"bad_words_ids", json_array_size(rules->bad_words) > 0}};
+    for (size_t i = 0; i < COUNT(settings); i++)
+        if (settings[i].is_set)
+            PUSH(notes, text_format("neither a GGUF file nor a Modelfile has a place for %s, so answers may differ",
+                                    settings[i].key));
+}
+
 char *modelfile_text(const gguf_text *text, const char *gguf_name, text_list *notes) {
     const sampling *rules = &text->rules;
     buffer out = {0};
@@ -142,5 +158,8 @@ char *modelfile_text(const gguf_text *text, const char *gguf_name, text_list *no
                      "PARAMETER temperature %g\nPARAMETER top_k %" PRId64
                      "\nPARAMETER top_p %g\nPARAMETER min_p %g\nPARAMETER repeat_penalty %g\n",
                      rules->temperature, rules->top_k, rules->top_p, rules->min_p, rules->repetition_penalty);
+    if (text->states_sampling && rules->max_new_tokens)
+        buffer_print(&out, "PARAMETER num_predict %" PRId64 "\n", rules->max_new_tokens);
+    note_lost_settings(rules, notes);
     return out.items;
 }

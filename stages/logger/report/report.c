@@ -1,6 +1,7 @@
 #include "report.h"
 
 #include <math.h>
+#include <sys/stat.h>
 
 #include "base/options.h"
 #include "chart.h"
@@ -344,14 +345,24 @@ static bool report_several(const text_list *runs, const char *out, error *err) {
     return ok;
 }
 
+/* So that a slip of the hand does not put the page in place of a data file. */
+static bool check_out(const char *out, error *err) {
+    const file_path path = path_expand(out);
+    struct stat info;
+    const bool has_content = stat(path.text, &info) == 0 && S_ISREG(info.st_mode) && info.st_size > 0;
+    return !has_content || text_ends(out, ".html") || text_ends(out, ".htm") || !page_is_users_file(path.text) ||
+           fail(err, ERR_INPUT, "--out: %s exists and is no web page; name another file, or remove it", out);
+}
+
 int report_main(int argc, char **argv) {
     command_settings settings = {0};
     text_list words =
         options_command(argc, argv, "RUN...", "Writes one HTML page: a run's report, or several runs side by side.",
                         options, &settings);
     error err;
-    const bool ok = words.count == 1 ? report_one(path_expand(words.items[0]).text, settings.out, &err)
-                                     : report_several(&words, settings.out, &err);
+    const bool ok = (!settings.out || check_out(settings.out, &err)) &&
+                    (words.count == 1 ? report_one(path_expand(words.items[0]).text, settings.out, &err)
+                                      : report_several(&words, settings.out, &err));
     text_list_free(&words);
     return ok ? 0 : error_print("gradpipe report", &err);
 }

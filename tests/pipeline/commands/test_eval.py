@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
-from harness import Run, gradpipe, write_records
+from harness import GRADPIPE, Run, gradpipe, write_records
 
 
 def scores(model, *keys):
@@ -42,3 +43,18 @@ def test_another_file_does_not_take_the_runs_encoding_and_separator(tmp_path):
     run = Run(tmp_path, run__task="classify", run__steps=1, loader__data=old, loader__valid=old)
     run.run("loader.encoding=windows-1252", "loader.separator=semicolon")
     assert scores(run.folder, f"loader.valid={new}")["loss"] == scores(run.folder)["loss"]
+
+
+def test_a_result_that_cannot_be_written_is_an_error(tmp_path):
+    run = Run(tmp_path, run__steps=1).run()
+    valid = f"loader.valid={write_records(tmp_path / 'valid.jsonl', [{'text': 'abc'}])}"
+    commands = [
+        ["eval", run.folder, valid],
+        ["status", run.folder, "--json"],
+        ["check", run.manifest],
+        ["new", "qlora"],
+    ]
+    for words in [*commands, ["cache"]]:
+        with open("/dev/full", "w") as full:
+            done = subprocess.run([GRADPIPE, *words], stdout=full, stderr=subprocess.PIPE)
+        assert (done.returncode, b"standard output" in done.stderr) == (1, True), words

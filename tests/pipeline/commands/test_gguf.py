@@ -132,3 +132,11 @@ def test_models_that_are_no_gguf_file(tmp_path):
     bert = tmp_path / "bert.json"
     bert.write_text('{"model_type": "bert", "hidden_size": 12, "num_hidden_layers": 1, "vocab_size": 257}')
     refused("export", Run(tmp_path, "bert", run__model=bert, **classify).run().folder, out, naming=["a bert model"])
+
+
+def test_generation_settings_are_carried_or_named(tmp_path):
+    settings = {"max_new_tokens": 9, "no_repeat_ngram_size": 2, "suppress_tokens": [5]}
+    model = tiny_model(tmp_path / "model", gpt2_like(), CHAT, generation_config=settings)
+    notes = gradpipe("export", model, tmp_path / "m.gguf").stderr
+    assert "no_repeat_ngram_size" in notes and "suppress_tokens" in notes and "min_length" not in notes
+    assert "PARAMETER num_predict 9" in (tmp_path / "m.Modelfile").read_text().splitlines()

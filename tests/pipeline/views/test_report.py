@@ -43,6 +43,9 @@ def test_where_it_is_written(tmp_path):
     gradpipe("report", folder, "--out", tmp_path / "link")
     assert (tmp_path / "link").is_symlink() and not (folder / "report.html").exists()
     assert all((tmp_path / name).read_text().endswith("</html>\n") for name in ("a.html", "b.html"))
+    (tmp_path / "rows.jsonl").write_text("{}\n")
+    refused("report", folder, "--out", tmp_path / "rows.jsonl", naming=["rows.jsonl", "exists"])
+    assert (tmp_path / "rows.jsonl").read_text() == "{}\n"
     assert "nowhere/c.html" in gradpipe("report", folder, "--out", tmp_path / "nowhere/c.html", code=1).stderr
     refused("report", tmp_path / "nowhere", naming=["nowhere", "No such file"])
     refused("report", tmp_path, naming=["not a run folder"])
