@@ -11,6 +11,11 @@ static const char *identifying_text(const pipeline_stage *owner, const json_t *d
                                                   : json_get_text(owner->values, name);
 }
 
+static const char *written_value(const manifest *written, const pipeline_stage *owner, const char *name) {
+    return text_starts(name, "run.") ? manifest_value(written, "run", name + strlen("run."))
+                                     : manifest_value(written, owner->name, name);
+}
+
 static bool is_former_fingerprint(const pipeline_stage *owner, const json_t *declared, const json_t *saved) {
     return json_equal(saved,
                       json_object_get(json_object_get(owner->fingerprints, json_get_text(declared, "name")), "former"));
@@ -37,8 +42,23 @@ json_t *identity_length(const pipeline *line) {
     return gather(line, "length", json_object());
 }
 
+/* For a key that the run's release did not have: whether it now asks for something that the weights were trained
+ * without. A value in run.pipe does not, since an earlier resume resolved it. */
+static bool turns_on_new_key(const pipeline *line, const pipeline_stage *owner, const json_t *declared) {
+    const char *name = json_get_text(declared, "name"), *written = written_value(&line->manifest, owner, name);
+    if (!json_get_flag(declared, "defines_weights") || !written || !*written || text_equal(written, "auto") ||
+        text_equal(written, "none") || text_equal(written, "false"))
+        return false;
+    manifest earlier = {0};
+    const bool is_new = manifest_read(&earlier, path_join(line->folder.text, RUN_MANIFEST).text, &(error){0}) &&
+                        !text_equal(written, written_value(&earlier, owner, name));
+    manifest_free(&earlier);
+    return is_new;
+}
+
 /* Unless `complete`, a key that its stage may still resolve has not. */
-static bool has_changed(const pipeline_stage *owner, const json_t *declared, const json_t *saved, bool complete) {
+static bool has_changed(const pipeline *line, const pipeline_stage *owner, const json_t *declared, const json_t *saved,
+                        bool complete) {
     const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
     const char *now = identifying_text(owner, declared);
     bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
@@ -46,7 +66,8 @@ static bool has_changed(const pipeline_stage *owner, const json_t *declared, con
     bool same = now ? text_equal(now, json_string_value(before)) ||
                           text_equal(run_stamped_value(now).text, json_string_value(before))
                     : json_is_null(before);
-    return before && binding && settled && !same && !is_former_fingerprint(owner, declared, before);
+    return binding && settled && !same &&
+           (before ? !is_former_fingerprint(owner, declared, before) : turns_on_new_key(line, owner, declared));
 }
 
 /* All the keys at once, or following it would only lead to the next. Content is set back by the name that it had in
@@ -59,14 +80,13 @@ static void advise_resume(const pipeline *line, const json_t *saved, bool comple
     const json_t *declared;
     EACH (owner, &line->stages) {
         EACH_DECLARED (declared, owner) {
-            if (!has_changed(owner, declared, saved, complete))
+            if (!has_changed(line, owner, declared, saved, complete))
                 continue;
             const char *name = json_get_text(declared, "name");
             const file_path key = option_full_name(owner, name);
             const char *was = json_get_text(saved, key.text);
             if (option_resumes_as(declared, "content") || (was && text_starts(was, STAMPED_PATH))) {
-                was = text_starts(name, "run.") ? manifest_value(&earlier, "run", name + strlen("run."))
-                                                : manifest_value(&earlier, owner->name, name);
+                was = written_value(&earlier, owner, name);
                 if (!has_names || text_equal(was, json_get_text(owner->values, name))) {
                     is_rewritten = true;
                     continue;
@@ -107,7 +127,7 @@ static bool holds_out_other_records(const pipeline *line, const json_t *saved, b
     const json_t *declared;
     EACH_DECLARED (declared, loader) {
         const char *name = json_get_text(declared, "name");
-        if (!has_changed(loader, declared, saved, complete))
+        if (!has_changed(line, loader, declared, saved, complete))
             continue;
         if (text_equal(name, "split_seed"))
             return false;
@@ -123,7 +143,7 @@ static void advise_branch(const pipeline *line, const json_t *saved, bool comple
     const json_t *declared;
     EACH (owner, &line->stages)
         EACH_DECLARED (declared, owner)
-            if (json_get_flag(declared, "defines_weights") && has_changed(owner, declared, saved, complete))
+            if (json_get_flag(declared, "defines_weights") && has_changed(line, owner, declared, saved, complete))
                 return;
     step_list steps = run_checkpoint_steps(line->folder.text);
     json_t *stamp = run_final_stamp(line->folder.text);
@@ -167,7 +187,7 @@ bool identity_check(const pipeline *line, const json_t *saved, bool complete, er
     const json_t *declared;
     EACH (owner, &line->stages)
         EACH_DECLARED (declared, owner)
-            if (has_changed(owner, declared, saved, complete))
+            if (has_changed(line, owner, declared, saved, complete))
                 return refuse_change(line, owner, declared, saved, complete, err);
     return true;
 }

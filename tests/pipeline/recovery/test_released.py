@@ -129,6 +129,13 @@ def test_what_began_from_another_run_resumes_and_is_pinned_from_then_on(derived,
     assert last_losses(tmp_path / name) == pytest.approx(derived[name], rel=1e-5)
 
 
+def test_a_key_that_its_release_lacked_cannot_change_its_weights(derived):
+    longer = ["check", "lora/run.pipe", "run.steps=7"]
+    for key in ("trainer.quantize=nf4", "trainer.alpha_pattern=q_proj:64", "trainer.dora=true", "run.add_tokens=a"):
+        refused(*longer, key, naming=["cannot resume", f"`{key.partition('=')[0]}=`"])
+    gradpipe(*longer, "trainer.quantize=none", "trainer.dora=false")
+
+
 def test_an_adapter_without_its_bases_hash_loads(derived):
     loss = json.loads(gradpipe("eval", "run/final", "trainer.adapter=lora", "loader.valid=notes.txt", "--json").stdout)
     assert loss != json.loads(gradpipe("eval", "run/final", "loader.valid=notes.txt", "--json").stdout)
