@@ -19,18 +19,23 @@ bool quantization_read_config(config_reader *reader, json_t *json) {
     return is_bnb;
 }
 
-/* Of the linear layer or the experts that have this weight; NULL for any other parameter. */
-static bool *transposed_flag(const model *self, const parameter *weight, bool *is_taken) {
+/* The linear layer or the experts that multiply by a weight. */
+typedef struct {
+    bool *transposed; /* NULL if none does */
+    bool takes_nf4;   /* bitsandbytes passes over a bare parameter, such as most routers */
+} weight_user;
+
+static weight_user user_of(const model *self, const parameter *weight) {
     EACH (module, &self->modules)
         if (module->layer->weight == weight)
-            return *is_taken = !module->is_parameter, &module->layer->transposed;
+            return (weight_user){&module->layer->transposed, !module->is_parameter};
     EACH (layer, &self->experts) {
         grouped_linear *both[] = {&layer->mlps->gate_up, &layer->mlps->down};
         for (size_t i = 0; i < COUNT(both); i++)
             if (both[i]->weight == weight)
-                return *is_taken = true, &both[i]->transposed;
+                return (weight_user){&both[i]->transposed, true};
     }
-    return NULL;
+    return (weight_user){0};
 }
 
 static const char *filed_type(const frozen_home *frozen, const tensor_view *view) {
@@ -41,10 +46,10 @@ void quantization_mark(model *self, const frozen_home *frozen) {
     if (!frozen->to_nf4 && !frozen->quantized_views)
         return;
     EACH (view, &self->parameters.views) {
-        bool is_taken;
+        const weight_user user = user_of(self, view->owner);
         if (view->owner->role == ROLE_MATRIX && view->base_name && !view->of_classifier && !view_is_state(view) &&
-            transposed_flag(self, view->owner, &is_taken))
-            view->quantized = filed_type(frozen, view) || (frozen->to_nf4 && is_taken);
+            user.transposed)
+            view->quantized = filed_type(frozen, view) || (frozen->to_nf4 && user.takes_nf4);
     }
 }
 
@@ -71,10 +76,11 @@ static bool is_nf4(dtype type) {
 void quantization_apply(model *self, const frozen_home *frozen) {
     quantization_mark(self, frozen);
     EACH (view, &self->parameters.views) {
-        bool is_taken;
         if (view->quantized && view->inputs_first) {
+            bool *transposed = user_of(self, view->owner).transposed;
+            CHECK(transposed);
             parameters_turn(&self->parameters, view);
-            *transposed_flag(self, view->owner, &is_taken) = false;
+            *transposed = false;
         }
         view->owner->is_quantized |= view->quantized;
     }

@@ -3,7 +3,6 @@
 #include "models/adapters/vocabulary.h"
 #include "nn/ops/lora.h"
 #include "nn/store/shard_prefetch.h"
-#include "nn/store/weights.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
@@ -32,12 +31,6 @@ bool first_values_need_embedding(const model *of) {
     return false;
 }
 
-static bool read_stored(const base_tensor *self, int64_t first, int64_t count, float *out, error *err) {
-    if (!self->stored)
-        weights_draw(self->random, self->seed, self->architecture->init_deviation, first, count, out);
-    return !self->stored || tensor_store_read(self->files, self->stored, first, count, out, err);
-}
-
 static bool take_mean(base_tensor *self, int64_t rows, error *err) {
     const int64_t columns = self->columns, most = divide_up(PIECE_FLOATS, columns);
     double *sums = NEW_ARRAY(double, columns);
@@ -45,7 +38,7 @@ static bool take_mean(base_tensor *self, int64_t rows, error *err) {
     bool ok = true;
     for (int64_t first = 0; ok && first < rows; first += most) {
         const int64_t count = MIN(most, rows - first);
-        ok = read_stored(self, first * columns, count * columns, piece, err);
+        ok = weight_source_read(&self->source, first * columns, count * columns, piece, err);
         for (int64_t row = 0; row < count; row++)
             for (int64_t column = 0; column < columns; column++)
                 sums[column] += piece[row * columns + column];
@@ -59,13 +52,13 @@ static bool take_mean(base_tensor *self, int64_t rows, error *err) {
 }
 
 static bool check_shape(const base_tensor *self, bool is_vector, error *err) {
-    const json_t *shape = self->stored->shape;
-    return (json_array_size(shape) == (is_vector ? 1U : 2U) &&
-            self->stored->elements == self->stored_rows * self->columns &&
+    const stored_tensor *stored = self->source.tensor;
+    const json_t *shape = stored->shape;
+    return (json_array_size(shape) == (is_vector ? 1U : 2U) && stored->elements == self->stored_rows * self->columns &&
             json_integer_value(json_array_get(shape, 0)) == self->stored_rows) ||
            fail(err, ERR_INPUT,
                 "%s: %s does not have the %" PRId64 " rows of %" PRId64 " that the model's config needs",
-                tensor_store_file(self->files, self->stored), self->stored->name, self->stored_rows, self->columns);
+                tensor_store_file(self->source.files, stored), stored->name, self->stored_rows, self->columns);
 }
 
 /* All of base_tensor_open that reads no values. */
@@ -75,14 +68,13 @@ static bool find(const model *of, const tensor_view *view, const tensor_store *b
     const token_table which = table_of(of, view);
     const stored_tensor *saved = which < TABLES ? vocabulary_saved_table(of, adapter, which) : NULL;
     const bool is_resized = which < TABLES && !saved && architecture->stored_vocabulary;
-    *out = (base_tensor){saved ? adapter : base,
-                         saved || !base ? saved : model_find_tensor(architecture, base, view->base_name),
-                         which < TABLES && architecture->tied_source ? model_view_of(of, of->embedding.table.weight)
-                                                                     : view,
-                         .architecture = architecture,
-                         .columns = MAX(view->owner->whole_columns, 1),
+    const weight_source source = {
+        which < TABLES && architecture->tied_source ? model_view_of(of, of->embedding.table.weight) : view,
+        saved ? adapter : base, saved || !base ? saved : model_find_tensor(architecture, base, view->base_name),
+        .deviation = architecture->init_deviation};
+    *out = (base_tensor){source, architecture, .columns = MAX(view->owner->whole_columns, 1),
                          .stored_rows = is_resized ? architecture->stored_vocabulary : view->whole_rows};
-    if (!out->stored)
+    if (!source.tensor)
         return !base || fail(err, ERR_INPUT, "the base's weights lack %s, which its config needs", view->base_name);
     return check_shape(out, !view->owner->columns, err);
 }
@@ -91,7 +83,7 @@ bool base_tensor_open(const model *of, const tensor_view *view, const tensor_sto
                       int64_t seed, base_tensor *out, error *err) {
     const token_range added = of->architecture->new_tokens;
     const bool ok = find(of, view, base, adapter, out, err);
-    out->seed = seed;
+    out->source.key = weights_random_key(out->source.view, seed);
     if (!ok || table_of(of, view) == TABLES || (!added.end && out->stored_rows >= view->whole_rows))
         return ok;
     return take_mean(out, added.end ? MIN(added.first, out->stored_rows) : out->stored_rows, err);
@@ -100,7 +92,7 @@ bool base_tensor_open(const model *of, const tensor_view *view, const tensor_sto
 bool base_tensor_read(const base_tensor *self, int64_t first, int64_t count, float *out, error *err) {
     const int64_t columns = self->columns, stored = MIN(count, self->stored_rows * columns - first);
     const token_range added = self->architecture->new_tokens;
-    if (stored > 0 && !read_stored(self, first, stored, out, err))
+    if (stored > 0 && !weight_source_read(&self->source, first, stored, out, err))
         return false;
     for (int64_t row = first / columns; self->mean && row * columns < first + count; row++)
         if (row >= self->stored_rows || (row >= added.first && row < added.end))

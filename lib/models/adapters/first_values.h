@@ -3,14 +3,12 @@
 #pragma once
 
 #include "models/load.h"
+#include "nn/store/weights.h"
 
 /* A tensor of the base, as the tuned model sees it. A table comes from the adapter's files if peft saved it there, and
  * the rows of new tokens are the mean of the old ones. */
 typedef struct {
-    const tensor_store *files;
-    const stored_tensor *stored; /* NULL for random weights, which `random` then describes */
-    const tensor_view *random;
-    int64_t seed;
+    weight_source source;
     const model_architecture *architecture;
     int64_t columns, stored_rows;
     float *mean; /* NULL if no row is new */

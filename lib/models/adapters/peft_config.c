@@ -35,15 +35,6 @@ static void name_modules_in_full(json_t *config, const adapter_settings *adapter
     json_object_del(config, "layers_pattern");
 }
 
-static bool lists(const json_t *list, const json_t *name) {
-    size_t index;
-    const json_t *each;
-    json_array_foreach (list, index, each)
-        if (json_equal(each, name))
-            return true;
-    return false;
-}
-
 /* What trains of the base itself, and a classifier's head. */
 static void add_trained_parts(json_t *config, const model_architecture *architecture, const model_tuning *tuning) {
     const adapter_settings *adapter = &tuning->adapter;
@@ -57,15 +48,10 @@ static void add_trained_parts(json_t *config, const model_architecture *architec
     json_t *list =
         tuning->classes ? json_build("[sss*]", "classifier", "score", architecture->head_module) : json_array();
     model *outline = model_outline(&(model_spec){architecture, .tuning = {.classes = tuning->classes}});
-    json_t *own = trained_peft_modules(outline, adapter), *name;
+    trained_list_for_peft(outline, adapter, list);
     model_free(outline);
-    size_t index;
-    json_array_foreach (own, index, name)
-        if (!lists(list, name))
-            json_array_append(list, name);
     if (json_array_size(list))
         json_object_set(config, "modules_to_save", list);
-    json_decref(own);
     json_decref(list);
 }
 

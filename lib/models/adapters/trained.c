@@ -78,8 +78,7 @@ static void list_once(json_t *list, const char *text, size_t length) {
 
 /* In a wrapper, the ends of names would also select the towers' modules. And peft ties only if it finds the head's name
  * or Llama's for the embedding. */
-json_t *trained_peft_modules(const model *of, const adapter_settings *adapter) {
-    json_t *list = json_array();
+void trained_list_for_peft(const model *of, const adapter_settings *adapter, json_t *list) {
     EACH (target, &adapter->trained_modules) {
         if (!of->architecture->wrapper || text_equal(*target, of->tables[TABLE_HEAD].name))
             list_once(list, *target, strlen(*target));
@@ -89,7 +88,6 @@ json_t *trained_peft_modules(const model *of, const adapter_settings *adapter) {
     }
     if (vocabulary_is_tied(of) && vocabulary_trains_whole(of, adapter, TABLE_HEAD))
         list_once(list, of->tables[TABLE_HEAD].name, strlen(of->tables[TABLE_HEAD].name));
-    return list;
 }
 
 /* ---- Building ---- */

@@ -10,8 +10,8 @@ bool trained_check_modules(const model *of, const adapter_settings *adapter, err
 bool trained_reach_view(const model *of, const adapter_settings *adapter, const tensor_view *view);
 /* Whether a module of the layers trains. */
 bool trained_reach_layers(const model *of, const adapter_settings *adapter);
-/* The adapter's modules as a new list, for `modules_to_save`. */
-json_t *trained_peft_modules(const model *of, const adapter_settings *adapter);
+/* Adds the adapter's modules to `list`, which is `modules_to_save`, unless it has them. */
+void trained_list_for_peft(const model *of, const adapter_settings *adapter, json_t *list);
 
 /* For adapter_apply, once all is frozen and before any block has its adapter's group. */
 void trained_apply(model *self);

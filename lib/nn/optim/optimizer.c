@@ -17,7 +17,7 @@ static void declare_state(const optimizer_settings *settings, const parameter_st
     const optimizer_rule *rule = rule_for(settings, flat->role);
     rule->declare_state(optimizer_rule_settings(settings, rule), flat->role, flat->formats + SLOT_RULE);
     for (slot_format *each = flat->formats + SLOT_RULE; each < flat->formats + SLOT_RULE + RULE_SLOTS; each++)
-        if (!dtype_is_float(each->type) && largest_tensor(store, flat) < rule->least_quantised_elements)
+        if (!dtype_is_float(each->type) && largest_tensor(store, flat) < rule->least_quantized_elements)
             each->type = DTYPE_F32;
     if (settings->outer_momentum != 0)
         flat->formats[SLOT_OUTER_MOMENTUM] = (slot_format){"outer_momentum", DTYPE_F32};

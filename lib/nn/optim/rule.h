@@ -36,7 +36,7 @@ typedef struct optimizer_rule {
     const struct optimizer_rule *for_other_roles;
 
     /* A flat buffer keeps floats in place of a quantised type unless one of its tensors has this many elements. */
-    int64_t least_quantised_elements;
+    int64_t least_quantized_elements;
 
     /* Names the slots that the rule keeps for weights of a role. They start as zeros. */
     void (*declare_state)(const void *settings, parameter_role role, slot_format state[RULE_SLOTS]);

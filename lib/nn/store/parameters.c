@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 #include "nn/store/host_table.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 
 parameter_group *parameters_add_group(parameter_store *store) {
     parameter_group *group = NEW(parameter_group);
@@ -232,8 +232,8 @@ element_range view_own(const parameter_store *store, const tensor_view *view) {
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
                 int64_t first, int64_t count, void *host) {
     CHECK(view_is_state(view));
-    if (quantised_state_is_widened(view->owner->flat_buffer, which)) {
-        quantised_state_fetch(view, stream, which, first, count, host);
+    if (quantized_state_is_widened(view->owner->flat_buffer, which)) {
+        quantized_state_fetch(view, stream, which, first, count, host);
         return;
     }
     device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,

@@ -99,7 +99,7 @@ typedef struct {
     element_range held;
     void *slots[SLOT_COUNT];
     slot_format formats[SLOT_COUNT];
-    dtype saved_types[SLOT_COUNT]; /* the formats' types, or floats: see nn/store/quantised_state.h */
+    dtype saved_types[SLOT_COUNT]; /* the formats' types, or floats: see nn/store/quantized_state.h */
     void *rounded;    /* the weights in `type`, on the owner device; NULL if SLOT_WEIGHTS has that type itself */
     void *stored;     /* where the values stay between uses */
     bool accumulated; /* SLOT_GRADIENT has what earlier passes of this step gave */

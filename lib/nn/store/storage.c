@@ -1,6 +1,6 @@
 /* Where each flat buffer's arrays lie. */
 #include "nn/store/parameters.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 
 /* Parameters start at whole blocks of their type, and shards also at whole blocks of an optimizer's state. */
 enum { ALIGNED_ELEMENTS = 128, SHARD_ELEMENTS = 256 };
@@ -208,7 +208,7 @@ float *parameters_allocate_gradient(parameter_store *store, float *shared) {
 }
 
 void parameters_allocate_state(parameter_store *store) {
-    quantised_state_settle(store);
+    quantized_state_settle(store);
     for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++)
         place_arrays(store, false, which, NULL);
 }

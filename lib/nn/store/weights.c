@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 #include "formats/quantized/files.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 #include "nn/store/quantized_weights.h"
 
 enum { PIECE_FLOATS = 65536 };
@@ -53,10 +53,6 @@ bool weight_source_read(const weight_source *self, int64_t first, int64_t count,
 /* A module of the base that trains beside an adapter is saved under another name, yet starts as it would frozen. */
 uint64_t weights_random_key(const tensor_view *view, int64_t seed) {
     return random_key(seed, view->base_name && !view->of_classifier ? view->base_name : view->name);
-}
-
-void weights_draw(const tensor_view *view, int64_t seed, float deviation, int64_t first, int64_t count, float *out) {
-    randomize_run(view, weights_random_key(view, seed), deviation, first, count, out);
 }
 
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
@@ -133,7 +129,7 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, state_sl
     if (!check_shape(view, files, tensor, err))
         return false;
     const element_range filled = view_to_fill(store, view);
-    if (!filled.count || quantised_state_is_widened(view->owner->flat_buffer, which))
+    if (!filled.count || quantized_state_is_widened(view->owner->flat_buffer, which))
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
     const weight_source source = {view, files, .tensor = tensor};
     if (quantized_weights_apply(&source))

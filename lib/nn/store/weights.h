@@ -19,8 +19,6 @@ bool weight_source_read(const weight_source *self, int64_t first, int64_t count,
 /* The `key` of a view's random weights. */
 uint64_t weights_random_key(const tensor_view *view, int64_t seed);
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
-/* The values that it gives to some elements of the whole tensor. */
-void weights_draw(const tensor_view *view, int64_t seed, float deviation, int64_t first, int64_t count, float *out);
 
 /* Fills each row of a view that is not split from the row of `tensor` that `sources` gives for it, unless that is -1.
  * The tensor must have `source_rows`. */
@@ -28,7 +26,7 @@ bool weights_read_rows(parameter_store *store, const tensor_view *view, const te
                        const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err);
 
 /* Fills one state slot of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read.
- * For a slot that quantised_state_fill fills, it only checks the tensor. */
+ * For a slot that quantized_state_fill fills, it only checks the tensor. */
 bool weights_read_view(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, error *err);
 /* Reads elements [first, first + count) of this rank's piece from a tensor that weights_read_view has accepted. */

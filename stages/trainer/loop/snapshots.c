@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 #include "formats/run/checkpoint.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 #include "wire/events.h"
 
 /* The ranks share a short ring's slots between them. */
@@ -192,9 +192,9 @@ static int64_t span_slots(const state_table *state, file_span file) {
 static void fetch_bytes(const state_table *state, const state_tensor *entry, int64_t first, int64_t count, void *to) {
     const element_range own = own_range(state, entry);
     const int64_t unit = sizeof(float);
-    if (quantised_state_is_widened(entry->view->owner->flat_buffer, entry->which)) {
+    if (quantized_state_is_widened(entry->view->owner->flat_buffer, entry->which)) {
         CHECK(first % unit == 0 && count % unit == 0);
-        quantised_state_fetch(entry->view, STREAM_SNAPSHOT, entry->which, own.first + first / unit, count / unit, to);
+        quantized_state_fetch(entry->view, STREAM_SNAPSHOT, entry->which, own.first + first / unit, count / unit, to);
         return;
     }
     const char *data = view_slot(entry->view, entry->which, own.first, own.count);

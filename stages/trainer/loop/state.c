@@ -5,7 +5,7 @@
 #include "formats/published/towers.h"
 #include "formats/run/checkpoint.h"
 #include "models/load.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 #include "nn/store/weights.h"
 
 #define NAMED(name, field) \
@@ -136,7 +136,7 @@ static bool restore_optimizer_state(state_table *state, const tensor_store *file
         if (entry->which != SLOT_WEIGHTS && !weights_read_view(&state->model->parameters, entry->view, entry->which,
                                                                files, tensor_store_find(files, entry->name), err))
             return false;
-    return quantised_state_fill(&state->model->parameters, read_saved, files, err);
+    return quantized_state_fill(&state->model->parameters, read_saved, files, err);
 }
 
 bool state_restore(state_table *state, const char *checkpoint, bool *same_optimizer, error *err) {

@@ -83,10 +83,10 @@ bool saving_keys_read(stage *owner, saving_set possible, plan_inputs *inputs, er
     for (saving_kind each = 0; each < SAVING_COUNT; each++) {
         if (is_given(owner, each))
             continue;
+        const bool decides_bits = each == SAVING_CHUNKS || each == SAVING_OFFLOAD; /* so a resume keeps it */
         if (saving_is_in(possible, each) && !is_ruled_out(owner, &written, each))
             inputs->open |= saving_alone(each);
-        else if (each != SAVING_CHUNKS &&
-                 each != SAVING_OFFLOAD) /* these two decide the bits, so a resume keeps them */
+        else if (!decides_bits)
             set_from_text(shape, each, NULL, NULL);
     }
     *inputs = savings_at_least(*inputs);

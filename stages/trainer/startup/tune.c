@@ -28,8 +28,7 @@ const option tune_options[] = {
     {"lora_targets", AT(targets), .defines_weights = true, .training_only = true,
      .help = "The linear layers that get LoRA, by the ends of their names as in PEFT; unless set, all-linear, which "
              "leaves out the embedding and the head. For a mixture of experts, the default also has "
-             "experts.gate_up_proj and "
-             "experts.down_proj, and no router."},
+             "experts.gate_up_proj and experts.down_proj, and no router."},
     {"rslora", AT(stabilised), .defines_weights = true, .peers_agree = true, .training_only = true,
      .help = "Scale by the rank's square root instead; false unless set."},
     {"rank_pattern", AT(rank_pattern), .defines_weights = true, .peers_agree = true, .training_only = true,
@@ -275,8 +274,8 @@ static bool check_options(const model *outline, const adapter_settings *adapter,
     return adapter->kind != ADAPTER_LORA || check_lora_options(outline, adapter, err);
 }
 
-/* There peft makes the head's matrices and the embedding's one, but gives each name a gradient and a state of its own.
- */
+/* Under ensure_weight_tying, peft gives the head and the embedding the same LoRA matrices, but a gradient and a state
+ * for each. Such an adapter cannot train on here as it would there. */
 static bool check_saved(const model_spec *spec, const model_source *source, error *err) {
     model *outline = model_outline(spec);
     const bool ties_lora = spec->tuning.adapter.keeps_tied && vocabulary_is_tied(outline) && outline->output.lora;

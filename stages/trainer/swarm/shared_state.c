@@ -1,7 +1,7 @@
 #include "shared_state.h"
 
 #include "base/hash.h"
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
@@ -54,7 +54,7 @@ static void write_tensors(state_table *state, size_t end, const void *from) {
     float *piece = NEW_ARRAY(float, PIECE_FLOATS);
     device_wait(store_of(state)->device, STREAM_MAIN);
     for (const state_tensor *each = state->tensors.items; each < state->tensors.items + end; each++) {
-        const bool is_widened = quantised_state_is_widened(each->view->owner->flat_buffer, each->which);
+        const bool is_widened = quantized_state_is_widened(each->view->owner->flat_buffer, each->which);
         for (int64_t first = 0, count; !is_widened && first < view_elements(each->view); first += count) {
             count = MIN((int64_t)PIECE_FLOATS, view_elements(each->view) - first);
             memcpy(piece, dtype_at(each->type, from, first), (size_t)dtype_bytes(each->type, count));
@@ -102,7 +102,7 @@ static bool read_adopted(const void *context, const tensor_view *view, state_slo
 void shared_state_adopt(state_table *state, const float *tensors) {
     error err;
     write_tensors(state, state->tensors.count, tensors);
-    CHECK(quantised_state_fill(store_of(state), read_adopted, &(adoption){state, (const char *)tensors}, &err));
+    CHECK(quantized_state_fill(store_of(state), read_adopted, &(adoption){state, (const char *)tensors}, &err));
 }
 
 static float *reserve(shared_state *self, stage *owner, const state_table *state, int64_t offset, int64_t bytes) {

@@ -9,15 +9,15 @@
 #include "nn/store/parameters.h"
 
 /* Sets the `saved_types` of all flat buffers from their `formats`. Every rank gets the same. */
-void quantised_state_settle(parameter_store *store);
+void quantized_state_settle(parameter_store *store);
 
 /* Whether the slot is quantised but saved as floats. The two functions below are for such a slot. */
-static inline bool quantised_state_is_widened(const flat_buffer *flat, state_slot which) {
+static inline bool quantized_state_is_widened(const flat_buffer *flat, state_slot which) {
     return flat->saved_types[which] != flat->formats[which].type;
 }
 
 /* Widens elements [first, first + count) of this rank's piece of the view. It waits for the stream. */
-void quantised_state_fetch(const tensor_view *view, device_stream stream, state_slot which, int64_t first,
+void quantized_state_fetch(const tensor_view *view, device_stream stream, state_slot which, int64_t first,
                            int64_t count, float *host);
 
 /* Gives elements [first, first + count) of this rank's piece of the view. */
@@ -25,4 +25,4 @@ typedef bool state_reader(const void *context, const tensor_view *view, state_sl
                           float *out, error *err);
 
 /* Fills all such slots of the store. A block may lie in several views, so this cannot be done view by view. */
-bool quantised_state_fill(const parameter_store *store, state_reader *reader, const void *context, error *err);
+bool quantized_state_fill(const parameter_store *store, state_reader *reader, const void *context, error *err);

@@ -1,4 +1,4 @@
-#include "nn/store/quantised_state.h"
+#include "nn/store/quantized_state.h"
 
 #include <string.h>
 
@@ -11,7 +11,7 @@ static bool is_shared_equally(const parameter_store *store, const tensor_view *v
     return !view->piece.period || view_elements(view) * store->place.size == view_whole_elements(view);
 }
 
-void quantised_state_settle(parameter_store *store) {
+void quantized_state_settle(parameter_store *store) {
     EACH (group, &store->groups)
         EACH_FLAT_BUFFER (flat, *group)
             for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++)
@@ -26,7 +26,7 @@ void quantised_state_settle(parameter_store *store) {
     }
 }
 
-void quantised_state_fetch(const tensor_view *view, device_stream stream, state_slot which, int64_t first,
+void quantized_state_fetch(const tensor_view *view, device_stream stream, state_slot which, int64_t first,
                            int64_t count, float *host) {
     const flat_buffer *flat = view->owner->flat_buffer;
     const dtype type = flat->formats[which].type;
@@ -76,13 +76,13 @@ static bool fill_slot(const filling *self, const flat_buffer *flat, state_slot w
     return true;
 }
 
-bool quantised_state_fill(const parameter_store *store, state_reader *reader, const void *context, error *err) {
+bool quantized_state_fill(const parameter_store *store, state_reader *reader, const void *context, error *err) {
     const filling self = {store, reader, context, NEW_ARRAY(float, PIECE_FLOATS)};
     bool ok = true;
     EACH (group, &store->groups)
         EACH_FLAT_BUFFER (flat, *group)
             for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++)
-                if (quantised_state_is_widened(flat, which) && !store->device->counting)
+                if (quantized_state_is_widened(flat, which) && !store->device->counting)
                     ok = ok && fill_slot(&self, flat, which, err);
     free(self.values);
     return ok;
