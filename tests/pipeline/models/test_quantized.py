@@ -23,11 +23,10 @@ def base(tmp_path_factory):
 
 def test_the_layers_take_just_over_four_bits_and_replicas_share_them(tmp_path, base):
     run = tuning(tmp_path, base, trainer__lora_r=1, loader__micro_batch=1, trainer__replicas=2)
-    plain, two, three = run.check(), *(run.check("trainer.quantize=nf4", f"trainer.replicas={n}") for n in (2, 3))
+    plain, quantized = run.check(), run.check("trainer.quantize=nf4")
     weights = 2 * 128 * (128 + 64 + 64 + 128 + 3 * 384)
-    assert plain["device_bytes"] - two["device_bytes"] == pytest.approx(weights * (16 - 4.14) / 8, rel=0.005)
-    frozen_bytes = 257 * 128 * 2 + weights * 4.14 / 8
-    assert two["device_bytes"] - (three["host_bytes"] - two["host_bytes"]) == pytest.approx(frozen_bytes, rel=0.05)
+    for field in ("device_bytes", "host_bytes"):  # a copy for each replica would double the host's saving
+        assert plain[field] - quantized[field] == pytest.approx(weights * (16 - 4.14) / 8, rel=0.005)
 
 
 def test_a_kill_changes_nothing_and_a_resume_keeps_the_base(tmp_path, base):
