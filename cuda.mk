@@ -20,7 +20,7 @@ ifneq ($(NVCC),)
 CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 # Code for sm_86 also serves sm_89. CUDA knows the last two from 12.8 on.
 ifndef CUDA_ARCHS
-CUDA_ARCHS := $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),80 86 90 100 120)
+CUDA_ARCHS := $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),75 80 86 90 100 120)
 endif
 # Where cuDNN and NCCL are looked for, as folders with include/ and lib/ or lib64/. The plug-ins remember them.
 NVIDIA_ROOTS ?= $(CUDA_HOME)
@@ -32,11 +32,18 @@ PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(and $(CUDNN_FRONTEND),$(call has_header,
            $(if $(call has_header,nccl.h),$(PLUGIN_DIR)/nccl.so)
 endif
 
-# The kernels use nothing newer than the first architecture, so one PTX gives the machine code for each, and is kept for
-# later ones. ptxas reports any use of local memory, which is where spilled registers go; STRICT=1 makes that an error.
-PTX_ARCH := compute_$(firstword $(CUDA_ARCHS))
-GENCODE  := -arch $(PTX_ARCH) $(addprefix -code sm_,$(CUDA_ARCHS)) -code $(PTX_ARCH)
-NVCC_FLAGS := -std=c++17 -Ilib -O2 $(GENCODE) -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
+# Turing has a PTX of its own, which no later GPU may run. For the others the kernels use nothing newer than the first of
+# them, so one PTX gives the machine code for each, and is kept for later ones.
+TURING      := $(filter 75,$(CUDA_ARCHS))
+LATER_ARCHS := $(filter-out 75,$(CUDA_ARCHS))
+PTX_ARCH    := compute_$(firstword $(LATER_ARCHS))
+COMMA       := ,
+TURING_CODE := -gencode arch=compute_75,code=sm_75
+LATER_CODE  := -gencode 'arch=$(PTX_ARCH),code=[$(subst $() ,$(COMMA),$(LATER_ARCHS:%=sm_%) $(PTX_ARCH))]'
+GENCODE     := $(if $(TURING),$(TURING_CODE)) $(if $(LATER_ARCHS),$(LATER_CODE))
+OLDEST_ARCH := -DOLDEST_CAPABILITY=$(firstword $(TURING) $(LATER_ARCHS))
+# ptxas reports any use of local memory, which is where spilled registers go; STRICT=1 makes that an error.
+NVCC_FLAGS := -std=c++17 -Ilib -O2 $(GENCODE) $(OLDEST_ARCH) -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
               -Xptxas -warn-spills,-warn-lmem-usage $(if $(STRICT),-Werror all-warnings -Xptxas -Werror)
 
 $(BUILD)/obj/%.cu.o: %.cu cuda.mk
@@ -45,7 +52,7 @@ $(BUILD)/obj/%.cu.o: %.cu cuda.mk
 
 $(BUILD)/obj/%.cpp.o: %.cpp cuda.mk
 	@mkdir -p $(@D)
-	$(CXX) $(COMPILE_CXX) $(NVIDIA_INCLUDES) -O2 $(EXTRA_CXX) -MMD -MP -c $< -o $@
+	$(CXX) $(COMPILE_CXX) $(NVIDIA_INCLUDES) $(OLDEST_ARCH) -O2 $(EXTRA_CXX) -MMD -MP -c $< -o $@
 
 $(PLUGIN_DIR)/cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/%.o)
 	@mkdir -p $(@D)

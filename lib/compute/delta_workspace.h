@@ -7,8 +7,8 @@
 /* Keys are padded with zeros to whole steps of the tensor cores, and values to whole slices of a state's columns. */
 enum { DELTA_KEY_STEP = 16, DELTA_SLICE = 32 };
 
-/* The tokens of a chunk. With floats, 64 would not fit the shared memory of all GPUs. */
-#define DELTA_CHUNK(element_bytes) ((element_bytes) == 2 ? 64 : 32)
+/* The tokens of a chunk. 64 would not fit Turing's shared memory, nor with floats that of some later GPUs. */
+#define DELTA_CHUNK(element_bytes, turing) ((element_bytes) == 2 && !(turing) ? 64 : 32)
 
 /* Where each array starts, in bytes. Those without a type here have the activations'. */
 typedef struct {
@@ -32,7 +32,8 @@ static inline int64_t delta_reserve(delta_workspace *plan, int64_t bytes) {
 
 static inline delta_workspace delta_workspace_of(const device *on, const delta_shape *shape, bool gradient) {
     const delta_layout *layout = &shape->layout;
-    const int64_t element = activation_bytes(on, 1), chunk = DELTA_CHUNK(element), word = sizeof(float);
+    const int64_t element = activation_bytes(on, 1), word = sizeof(float);
+    const int64_t chunk = DELTA_CHUNK(element, gpu_is_turing(on->settings.capability));
     const int64_t keys = round_up(layout->key_width, DELTA_KEY_STEP), units = 2 * layout->key_heads * shape->tokens;
     const int64_t values = round_up(layout->value_width, DELTA_SLICE), rows = layout->value_heads * shape->tokens;
     const int64_t states = (shape->tokens / chunk + 1) * layout->value_heads * keys * values;

@@ -37,6 +37,19 @@ static void take_workspace(device *self) {
     self->workspace = device_take(self, floats * (int64_t)sizeof(float));
 }
 
+static bool limit_turing(device *self, error *err) {
+    self->traits.lacks_bf16 = true;
+    if (!precision_is_mixed(self->settings.precision)) {
+        self->traits.widest_head = GPU_TURING_WIDEST_FLOAT_HEAD;
+        self->traits.lacks_delta_rule = true;
+    }
+    return self->settings.precision.activations != DTYPE_BF16 ||
+           fail_key(err, "precision",
+                    "GPU %d has compute capability 7.5, which has no bf16; choose fp16, or the CPU for a run that "
+                    "began in bf16",
+                    self->settings.ordinal);
+}
+
 static bool connect_gpu(device *self, error *err) {
     const gpu_backend *backend;
     int gpus;
@@ -44,7 +57,7 @@ static bool connect_gpu(device *self, error *err) {
         return false;
     self->gpu = backend;
     self->kernels = *backend->kernels;
-    return true;
+    return !gpu_is_turing(self->settings.capability) || limit_turing(self, err);
 }
 
 static bool prepare_processor(device *self, error *err) {

@@ -23,8 +23,9 @@ static int64_t own_gradient_floats(const attention_shape *shape) {
 
 bool gpu_cudnn_takes_heads(const device *on, const attention_layout *layout) {
     const int64_t widest = on->settings.capability == 0 || on->settings.capability / 10 == 9 ? 256 : 128;
-    return precision_is_mixed(on->settings.precision) && !layout->alibi && !layout->interleaved &&
-           layout->score_cap == 0 && layout->head_width % 8 == 0 && layout->head_width <= widest;
+    return precision_is_mixed(on->settings.precision) && !gpu_is_turing(on->settings.capability) && !layout->alibi &&
+           !layout->interleaved && layout->score_cap == 0 && layout->head_width % 8 == 0 &&
+           layout->head_width <= widest;
 }
 
 int64_t gpu_cudnn_usual_floats(const attention_shape *shape, bool gradient) {

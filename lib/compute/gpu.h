@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
     bool (*count)(int *gpus, error *err); /* at least one, or the reason why not */
+    int (*capability)(int ordinal);       /* 75 for sm_75; 0 if the driver does not say */
     bool (*open)(device *, error *err);
     void (*close)(device *);
     void (*describe)(device *, gpu_facts *out);
@@ -64,8 +65,13 @@ bool gpu_find(const gpu_backend **backend, int *gpus, error *err);
 
 /* The sizes below are the plug-in's, and stand here so that a plan can be made where there is no GPU. */
 
-/* What fits the tiles of our own attention into shared memory, in every precision. */
-enum { GPU_WIDEST_HEAD = 512 };
+/* What fits the tiles of our own attention into shared memory, in every precision; on Turing, in fp32. */
+enum { GPU_WIDEST_HEAD = 512, GPU_TURING_WIDEST_FLOAT_HEAD = 256 };
+
+/* Turing, as in the T4, has no bf16, little shared memory, and none of cuDNN's fused attention. */
+static inline bool gpu_is_turing(int capability) {
+    return capability == 75;
+}
 
 /* For cuBLASLt, then as much for partial sums and converted operands. */
 enum { GPU_LIBRARY_BYTES = 32 << 20, GPU_WORKSPACE_BYTES = 2 * GPU_LIBRARY_BYTES };

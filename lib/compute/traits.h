@@ -27,6 +27,8 @@ typedef struct {
     int64_t row_alignment;
     /* The widest attention head that it takes; 0 for any. */
     int64_t widest_head;
+    /* These are known only once it is open. It cannot work in bf16; it has no gated delta rule in its precision. */
+    bool lacks_bf16, lacks_delta_rule;
 } device_traits;
 
 /* By the name of a kernel table, as in device_settings. */

@@ -5,10 +5,18 @@
 #include "models/quantization.h"
 
 bool model_check_device(const model_architecture *architecture, const device *on, error *err) {
-    return !on->traits.widest_head || architecture->head_width <= on->traits.widest_head ||
-           fail(err, ERR_INPUT,
-                "the model's attention heads are %" PRId64 " wide, and a %s takes up to %" PRId64 "; the CPU takes any",
-                architecture->head_width, on->traits.label, on->traits.widest_head);
+    if (architecture->linear_key_heads && on->traits.lacks_delta_rule)
+        return fail(err, ERR_INPUT,
+                    "the model has DeltaNet layers, which this %s runs only with precision = fp16; the CPU takes any",
+                    on->traits.label);
+    if (!on->traits.widest_head || architecture->head_width <= on->traits.widest_head)
+        return true;
+    const bool fits_in_16_bits = architecture->head_width <= device_traits_of(on->settings.table)->widest_head;
+    return fail(err, ERR_INPUT,
+                "the model's attention heads are %" PRId64 " wide, and %s %s takes up to %" PRId64
+                "%s; the CPU takes any",
+                architecture->head_width, fits_in_16_bits ? "this" : "a", on->traits.label, on->traits.widest_head,
+                fits_in_16_bits ? " unless precision = fp16" : "");
 }
 
 ragged_capacity model_capacity(const model_architecture *architecture, ragged_capacity sizes) {

@@ -21,8 +21,8 @@ const option server_options[] = {
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto",
      .help = "CPU threads; auto shares out the cores among the servers that run on them."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
-     .help =
-         "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. fp16 serves only clients in fp16."},
+     .help = "The type of activations and matmuls; auto is bf16 on a GPU, fp16 on one without bf16, and fp32 on a CPU. "
+             "fp16 serves only clients in fp16."},
     {"quantize", AT(quantize), .fallback = "auto", .choices = QUANTIZE_CHOICES,
      .help =
          "nf4 holds the layers in 4 bits, and serves only trainers that ask for that; auto is as the files have them."},

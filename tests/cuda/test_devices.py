@@ -46,7 +46,7 @@ def test_each_gpu_gets_a_replica_and_without_nccl_the_host_sums(tmp_path, host_r
     refused("run", other.manifest, naming=["trainer.reduce", "no nccl plug-in"])
 
 
-@pytest.mark.parametrize(("machine", "cause"), [({"gpus": 0}, "no GPU"), ({"major": 7}, "8.0 (Ampere) or newer")])
+@pytest.mark.parametrize(("machine", "cause"), [({"gpus": 0}, "no GPU"), ({"major": 7}, "needs 7.5 or newer")])
 def test_without_a_usable_gpu(tmp_path, host_runner, machine, cause):
     host_runner(**machine)
     run = Run(tmp_path, run__steps=1)

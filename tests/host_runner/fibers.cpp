@@ -193,6 +193,8 @@ void warp_collective(void *own, void (*combine)(void *const *)) {
     pause(waits::WARP);
 }
 
+bool is_turing;
+
 char *dynamic_shared() {
     return shared_memory;
 }

@@ -25,6 +25,7 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<vo
 unsigned long threads_resumed();
 
 /* Inside a kernel. */
+extern bool is_turing; /* the GPU that runs it */
 void block_barrier();
 /* Waits for the whole warp. `combine` is then called once, with each lane's `own`. */
 void warp_collective(void *own, void (*combine)(void *const *of_lanes));

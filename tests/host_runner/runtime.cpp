@@ -67,9 +67,13 @@ int major() {
     return static_cast<int>(setting("HOST_RUNNER_MAJOR", 9));
 }
 
-/* As on the data centre's cards, or on GeForce's. */
+int minor() {
+    return static_cast<int>(setting("HOST_RUNNER_MINOR", 0));
+}
+
+/* As on Turing, on the data centre's later cards, or on GeForce's. */
 size_t most_shared_bytes() {
-    return (major() == 9 || major() == 10 ? 227 : 99) << 10;
+    return (major() == 7 ? 64 : major() == 9 || major() == 10 ? 227 : 99) << 10;
 }
 
 void log(const char *what) {
@@ -161,7 +165,10 @@ cudaError_t host_runner::launch(const cudaLaunchConfig_t &config, const void *ke
     if (!threads || threads > 1024 || !grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 ||
         config.dynamicSmemBytes > shared_limits.try_emplace(kernel, 48 << 10).first->second)
         return cudaErrorInvalidValue;
-    enqueue(config.stream, [=] { run_grid(grid, block, config.dynamicSmemBytes, thread); });
+    enqueue(config.stream, [=, turing = major() == 7] {
+        is_turing = turing;
+        run_grid(grid, block, config.dynamicSmemBytes, thread);
+    });
     return cudaSuccess;
 }
 
@@ -201,7 +208,7 @@ cudaError_t cudaSetDevice(int ordinal) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
-    *properties = {"host runner (not a GPU)", major(), 0, most_shared_bytes(),
+    *properties = {"host runner (not a GPU)", major(), minor(), most_shared_bytes(),
                    static_cast<int>(setting("HOST_RUNNER_MULTIPROCESSORS", 2))};
     return cudaSetDevice(ordinal);
 }

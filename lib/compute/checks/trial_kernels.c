@@ -251,11 +251,19 @@ static attention_args run_attention(trial *t) {
     return args;
 }
 
+static bool takes_heads(trial *t) {
+    t->is_beyond_device = t->on->traits.widest_head && make_layout(t).head_width > t->on->traits.widest_head;
+    return !t->is_beyond_device;
+}
+
 static void try_attention(trial *t) {
-    run_attention(t);
+    if (takes_heads(t))
+        run_attention(t);
 }
 
 static void try_attention_grad(trial *t) {
+    if (!takes_heads(t))
+        return;
     attention_grad_args args = {.forward = run_attention(t)};
     const attention_shape *shape = &args.forward.shape;
     const int64_t count = shape->tokens * shape->layout.heads * shape->layout.head_width;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/random.h"
+#include "base/text.h"
 
 enum { GUARD_BYTES = 64, GUARD_BYTE = 0x5a };
 
@@ -70,6 +71,10 @@ static void collect(trial *self, trial_array *array) {
     free(image);
 }
 
+bool trial_applies(const kernel_trial *kernel, const device *on) {
+    return !on->traits.lacks_delta_rule || !text_starts(kernel->name, "delta_rule");
+}
+
 trial *trial_run(const kernel_trial *kernel, device *on, uint64_t seed) {
     static const int64_t sizes[] = {1, 2, 5, 6, 7, 15, 16, 17, 47, 48, 49, 97, 145, 293};
     trial *self = NEW(trial);
@@ -105,7 +110,7 @@ bool trial_matches(const trial *got, const trial *expected, bool same_bits, erro
     const char *name = got->kernel->name;
     if (got->overran)
         return fail(err, ERR_SYSTEM, "%s, seed %" PRIu64 ": it wrote past the end of an array", name, got->seed);
-    for (size_t which = 0; which < expected->arrays.count; which++) {
+    for (size_t which = 0; !got->is_beyond_device && which < expected->arrays.count; which++) {
         const trial_array *have = &got->arrays.items[which], *want = &expected->arrays.items[which];
         const bool exact = same_bits || expected->exact || want->storage == AS_BITS;
         const float tolerance = tolerances[got->on->settings.precision.activations];

@@ -17,6 +17,9 @@ extern const kernel_trial kernel_trials[];
 extern const kernel_trial usual_trials[];
 enum { USUAL_SEED = 1 };
 
+/* False for a kernel that the device's traits rule out. */
+bool trial_applies(const kernel_trial *kernel, const device *on);
+
 /* The seed picks the sizes and the data, which are the same on every device of one precision. Seed 0 is the largest. */
 trial *trial_run(const kernel_trial *kernel, device *on, uint64_t seed);
 void trial_free(trial *self);
@@ -43,6 +46,7 @@ struct trial {
     int64_t a, b, c; /* sizes */
     bool is_large;   /* asks the experts and the delta rule for more blocks than a GPU runs at once */
     bool exact, overran;
+    bool is_beyond_device; /* as its traits say, so nothing was run */
     VECTOR(trial_array) arrays;
 };
 

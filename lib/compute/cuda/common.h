@@ -11,6 +11,11 @@ extern "C" {
 #include "compute/plugin.h"
 }
 
+/* The first of CUDA_ARCHS. A build without sm_75 leaves out the kernels that only Turing runs. */
+#ifndef OLDEST_CAPABILITY
+#define OLDEST_CAPABILITY 75
+#endif
+
 namespace cuda_plugin {
 
 cudaStream_t main_stream(const device *on);
@@ -21,6 +26,11 @@ struct gpu_limits {
 };
 
 gpu_limits limits_of(const device *on);
+
+/* On the host, what on_turing() is in a kernel. */
+inline bool is_turing(const device *on) {
+    return gpu_is_turing(on->settings.capability);
+}
 
 /* The half of the workspace that is not cuBLASLt's. It is free again after each kernel of the table. */
 template <class T> T *scratch(const device *on) {

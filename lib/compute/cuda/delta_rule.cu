@@ -283,11 +283,14 @@ template <class T> void scan_backward(const device *on, const call<T> &c) {
 INSTANTIATE(float)
 INSTANTIATE(bf16)
 INSTANTIATE(fp16)
+#if OLDEST_CAPABILITY < 80
+INSTANTIATE(turing_fp16)
+#endif
 
 static void run_forward(const device *on, const delta_rule_args &forward) {
     delta_rule_grad_args args = {};
     args.forward = forward;
-    with_type(on->activation_type, [&](auto chosen) {
+    with_chunk_type(on, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
         const call<T> c = call_for<T>(on, args);
         make_states(on, c);

@@ -268,6 +268,8 @@ template <class T> struct inputs_grad {
 };
 
 template <class T> __global__ void __launch_bounds__(THREADS, 1) inputs_grad_kernel(const call<T> c) {
+    if (on_turing() != FOR_TURING<T>) /* never launched, and it could spill */
+        return;
     auto &s = shared_as<inputs_grad_shared<T>>();
     const chunk own = chunk_of_block(c);
     const int key_head = static_cast<int>(blockIdx.y);
@@ -297,7 +299,7 @@ static __global__ void sum_terms_kernel(const float *terms, int tokens, float fa
 }
 
 static void run_backward(const device *on, const delta_rule_grad_args &args) {
-    with_type(on->activation_type, [&](auto chosen) {
+    with_chunk_type(on, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
         const call<T> c = call_for<T>(on, args);
         make_states(on, c);

@@ -13,7 +13,8 @@ namespace cuda_plugin::delta {
 constexpr int KEYS = DELTA_MOST_KEY_WIDTH, SLICE = DELTA_SLICE;
 constexpr int WARPS = KEYS / WARP_ROWS, THREADS = WARPS * WARP;
 
-template <class T> constexpr int CHUNK = DELTA_CHUNK(sizeof(T));
+template <class T> constexpr bool FOR_TURING = std::is_same_v<T, turing_fp16>;
+template <class T> constexpr int CHUNK = DELTA_CHUNK(sizeof(T), FOR_TURING<T>);
 /* How the warps share a result that has a row for each token. */
 template <class T> constexpr int ROW_WARPS = CHUNK<T> / WARP_ROWS;
 template <class T> constexpr int COLUMN_WARPS = WARPS / ROW_WARPS<T>;
@@ -113,7 +114,7 @@ template <class T> using square_tile = tile<T, CHUNK<T>, CHUNK<T>>;
 template <class T> using state_tile = tile<T, KEYS, SLICE>;
 
 template <class Shared> DEVICE Shared &shared_as() {
-    static_assert(sizeof(Shared) <= 98 << 10, "with the static part, it must fit the 99 KiB of the smallest GPUs");
+    static_assert(sizeof(Shared) <= 98 << 10, "with the static part, it must fit the 99 KiB of sm_86");
     return *reinterpret_cast<Shared *>(dynamic_shared_memory());
 }
 
@@ -229,6 +230,13 @@ DEVICE void add_tensor_product(fragment<COLUMNS> &sums, const place &at, const A
             load_matrices<true>(left, &a.at[p + across_row][at.top + across_column]);
         else
             load_matrices<false>(left, &a.at[at.top + down_row][p + down_column]);
+        if constexpr (COLUMNS == 8) { /* the two later matrices repeat the others */
+            if constexpr (TRANSPOSED & RIGHT)
+                load_matrices<false>(right, &b.at[at.left + lane() % 8][p + across_column]);
+            else
+                load_matrices<true>(right, &b.at[p + down_row][at.left]);
+            tensor_product<T>(sums.at[0], left, right[0], right[1]);
+        }
         EACH_OF (COLUMNS / 16) {
             if constexpr (TRANSPOSED & RIGHT)
                 load_matrices<false>(right, &b.at[at.left + 16 * i + across_row][p + across_column]);
@@ -337,6 +345,16 @@ template <class T> struct reading {
 };
 
 /* ---- On the host ---- */
+
+/* Calls `body` with the activations' type. Floats do not fit Turing, as its traits say. */
+template <class Body> void with_chunk_type(const device *on, const Body &body) {
+    CHECK(!on->traits.lacks_delta_rule);
+#if OLDEST_CAPABILITY < 80
+    if (is_turing(on))
+        return body(access<turing_fp16, 8>());
+#endif
+    with_type(on->activation_type, body);
+}
 
 template <class T> call<T> call_for(const device *on, const delta_rule_grad_args &args) {
     const delta_rule_args &forward = args.forward;

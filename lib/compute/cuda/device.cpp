@@ -37,7 +37,6 @@ std::string library_version(size_t number) {
 
 namespace {
 
-constexpr int OLDEST_CAPABILITY = 80;
 constexpr int64_t SLOT_BYTES = GPU_UPLOAD_SLOT_BYTES;
 
 /* For what other threads may call: the current device is a thread's own setting. */
@@ -63,6 +62,11 @@ bool count(int *gpus, error *err) {
         return fail(err, ERR_INPUT, "no GPU is visible (CUDA_VISIBLE_DEVICES is \"%s\"): %s", visible,
                     cudaGetErrorString(status));
     return fail(err, ERR_INPUT, "the NVIDIA driver offers no GPU: %s", cudaGetErrorString(status));
+}
+
+int capability_of(int ordinal) {
+    cudaDeviceProp properties;
+    return cudaGetDeviceProperties(&properties, ordinal) == cudaSuccess ? capability(properties) : 0;
 }
 
 cudaEvent_t new_event(state &self, unsigned flags) {
@@ -121,8 +125,10 @@ bool open_device(device *on, error *err) {
     cudaDeviceProp properties;
     cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
     if (status == cudaSuccess && capability(properties) < OLDEST_CAPABILITY)
-        return fail(err, ERR_INPUT, "GPU %d, %s, has compute capability %d.%d; 8.0 (Ampere) or newer is needed",
-                    ordinal, properties.name, properties.major, properties.minor);
+        return fail(err, ERR_INPUT, "GPU %d, %s, has compute capability %d.%d; %s needs %d.%d or newer", ordinal,
+                    properties.name, properties.major, properties.minor,
+                    gpu_is_turing(OLDEST_CAPABILITY) ? "gradpipe" : "this build, for its CUDA_ARCHS,",
+                    OLDEST_CAPABILITY / 10, OLDEST_CAPABILITY % 10);
     if (status == cudaSuccess)
         status = cudaSetDevice(ordinal);
     if (status == cudaSuccess) /* a waiting trainer sleeps, and leaves its core to the loader */
@@ -340,6 +346,7 @@ const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float)
 
 extern "C" PLUGIN_EXPORT const gpu_backend gradpipe_plugin = {
     .count = count,
+    .capability = capability_of,
     .open = open_device,
     .close = close_device,
     .describe = describe,

@@ -15,6 +15,10 @@ constexpr int SHARED_BYTES = STAGES * 2 * TILE_BYTES; /* they also hold the fini
 constexpr int SQUARE_PITCH = SIDE + 8;
 static_assert(SIDE * SQUARE_PITCH * sizeof(float) <= SHARED_BYTES);
 
+/* Turing overlaps no copy, and has room for two blocks only if each has one stage. That holds a band of the square. */
+constexpr int TURING_SHARED_BYTES = 2 * TILE_BYTES, BAND = 32;
+static_assert(BAND * SQUARE_PITCH * sizeof(float) <= TURING_SHARED_BYTES);
+
 /* The terms of the sum in one tile. */
 template <class T> constexpr int DEPTH = 64 / sizeof(T);
 
@@ -162,36 +166,47 @@ struct warp_sums {
         }
     }
 
-    DEVICE void put(float *square) const {
+    /* `to` starts at the square's row `first`, and has room for ROWS. */
+    template <int ROWS> DEVICE void put(float *to, int first) const {
 #pragma unroll
-        for (int down = 0; down < DOWN; down++)
+        for (int down = 0; down < DOWN; down++) {
+            if (ROWS < SIDE && (top() + 16 * down) / ROWS != first / ROWS)
+                continue;
             EACH_OF (2 * ACROSS) {
                 const float *pair = at[down][i / 2] + i % 2 * 2;
-                store<float, 2>(square, row(down, i % 2 * 2) * SQUARE_PITCH + column(i / 2, 0), {{pair[0], pair[1]}});
+                store<float, 2>(to, (row(down, i % 2 * 2) - first) * SQUARE_PITCH + column(i / 2, 0),
+                                {{pair[0], pair[1]}});
             }
+        }
     }
 };
 
 template <class T> DEVICE T *tile_of(int step, int operand) {
-    return reinterpret_cast<T *>(dynamic_shared_memory() + (step % STAGES * 2 + operand) * TILE_BYTES);
+    return reinterpret_cast<T *>(dynamic_shared_memory() +
+                                 ((on_turing() ? 0 : step % STAGES) * 2 + operand) * TILE_BYTES);
 }
 
-/* Leaves the block's square of sums in shared memory. */
-template <class T, class A, class B> DEVICE const float *multiply_square(const grouped_product &of, A a, B b) {
-    const int steps = (a.sum.count + DEPTH<T> - 1) / DEPTH<T>;
-    const bool has_work = warp_sums::top() < a.side.count && warp_sums::left() < b.side.count;
+template <class A, class B> DEVICE bool warp_has_work(const A &a, const B &b) {
+    return warp_sums::top() < a.side.count && warp_sums::left() < b.side.count;
+}
+
+template <class T, class A, class B> DEVICE warp_sums multiply_square(const grouped_product &of, A a, B b) {
+    const int steps = (a.sum.count + DEPTH<T> - 1) / DEPTH<T>, lead = on_turing() ? 0 : STAGES - 1;
+    const bool has_work = warp_has_work(a, b);
     warp_sums sums = {};
 #pragma unroll 1
-    for (int step = 1 - STAGES; step < steps; step++) {
+    for (int step = -lead; step < steps; step++) {
         if (step >= 0) {
             finish_copy_groups<STAGES - 2>();
             __syncthreads(); /* this step's tiles are whole, and the last step's are free */
         }
-        if (const int ahead = step + STAGES - 1; ahead < steps) {
+        if (const int ahead = step + lead; ahead < steps) {
             a.start_tile(of.a, tile_of<T>(ahead, 0), ahead * DEPTH<T>);
             b.start_tile(of.b, tile_of<T>(ahead, 1), ahead * DEPTH<T>);
         }
         end_copy_group();
+        if (on_turing()) /* where they were copied only now */
+            __syncthreads();
         if (step < 0 || !has_work)
             continue;
         if constexpr (std::is_same_v<T, float>)
@@ -199,12 +214,7 @@ template <class T, class A, class B> DEVICE const float *multiply_square(const g
         else
             sums.add_halves<A, B>(tile_of<T>(step, 0), tile_of<T>(step, 1), a.side.count);
     }
-    auto *square = reinterpret_cast<float *>(dynamic_shared_memory());
-    __syncthreads();
-    if (has_work)
-        sums.put(square);
-    __syncthreads();
-    return square;
+    return sums;
 }
 
 /* `first` is where the square starts in `out`, and `bias` is NULL or that of its first column. */
@@ -226,13 +236,30 @@ DEVICE void store_packs(const grouped_product &of, const float *square, int rows
     }
 }
 
-template <class Out>
-DEVICE void store_square(const grouped_product &of, const float *square, int rows, int columns, int64_t first,
-                         const float *bias) {
+/* Stores ROWS rows of the square from row `top` on, by way of shared memory. */
+template <class Out, int ROWS, class A, class B>
+DEVICE void store_band(const grouped_product &of, const warp_sums &sums, const A &a, const B &b, int top, int64_t first,
+                       const float *bias) {
+    auto *band = reinterpret_cast<float *>(dynamic_shared_memory());
+    __syncthreads();
+    if (warp_has_work(a, b))
+        sums.put<ROWS>(band, top);
+    __syncthreads();
+    const int rows = ROWS < SIDE ? min(a.side.count - top, ROWS) : a.side.count;
     if (of.aligned_out)
-        store_packs<Out, 4>(of, square, rows, columns, first, bias);
+        store_packs<Out, 4>(of, band, rows, b.side.count, first + static_cast<int64_t>(top) * of.n, bias);
     else
-        store_packs<Out, 1>(of, square, rows, columns, first, bias);
+        store_packs<Out, 1>(of, band, rows, b.side.count, first + static_cast<int64_t>(top) * of.n, bias);
+}
+
+template <class T, class Out, class A, class B>
+DEVICE void make_square(const grouped_product &of, const A &a, const B &b, int64_t first, const float *bias) {
+    const warp_sums sums = multiply_square<T>(of, a, b);
+    if (!on_turing())
+        return store_band<Out, SIDE>(of, sums, a, b, 0, first, bias);
+#pragma unroll 1
+    for (int top = 0; top < a.side.count; top += BAND)
+        store_band<Out, BAND>(of, sums, a, b, top, first, bias);
 }
 
 /* Expert e has the *slots* from offsets[e] / SIDE + e on: one for each square down its group and at most one more, so
@@ -260,8 +287,8 @@ __global__ void __launch_bounds__(THREADS, 2) grouped_matmul_kernel(const groupe
     const tiles<T, true> a(of.a, {top, rows}, {0, of.k});
     const tiles<T, B_TRANSPOSED> b(of.b, {B_TRANSPOSED ? expert * of.n + left : left, columns},
                                    {B_TRANSPOSED ? 0 : expert * of.k, of.k});
-    store_square<T>(of, multiply_square<T>(of, a, b), rows, columns, static_cast<int64_t>(top) * of.n + left,
-                    of.bias ? of.bias + expert * of.n + left : nullptr);
+    make_square<T, T>(of, a, b, static_cast<int64_t>(top) * of.n + left,
+                      of.bias ? of.bias + expert * of.n + left : nullptr);
 }
 
 template <class T> __global__ void __launch_bounds__(THREADS, 2) grouped_weight_grad_kernel(const grouped_product of) {
@@ -272,8 +299,7 @@ template <class T> __global__ void __launch_bounds__(THREADS, 2) grouped_weight_
     if (group.count == 0)
         return;
     const tiles<T, false> a(of.a, {top, rows}, group), b(of.b, {left, columns}, group);
-    store_square<float>(of, multiply_square<T>(of, a, b), rows, columns,
-                        (static_cast<int64_t>(expert) * of.m + top) * of.n + left, nullptr);
+    make_square<T, float>(of, a, b, (static_cast<int64_t>(expert) * of.m + top) * of.n + left, nullptr);
 }
 
 template <class T, int N> __global__ void grouped_bias_grad_kernel(const grouped_bias_grad_args a) {
@@ -316,6 +342,10 @@ __global__ void turn_kernel(const expert_groups groups, int64_t count, const T *
 }
 
 /* ---- On the host ---- */
+
+size_t shared_bytes(const device *on) {
+    return is_turing(on) ? TURING_SHARED_BYTES : SHARED_BYTES;
+}
 
 template <class T, bool SEPARATES>
 void turn(const device *on, const expert_groups &groups, int64_t count, const void *from, void *to) {
@@ -365,7 +395,7 @@ KERNEL(grouped_matmul) {
     with_type(on->activation_type, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
         launch(on, args->b_transposed ? grouped_matmul_kernel<T, true> : grouped_matmul_kernel<T, false>,
-               {dim3(blocks_for(args->n, SIDE), static_cast<unsigned>(slots)), THREADS, SHARED_BYTES}, of);
+               {dim3(blocks_for(args->n, SIDE), static_cast<unsigned>(slots)), THREADS, shared_bytes(on)}, of);
     });
     note_product(on, PATH_GROUPED_MATMUL_OWN, of);
 }
@@ -386,7 +416,7 @@ KERNEL(grouped_weight_grad) {
                                 alignment{{args->n}, {args->out}}.allows(4)};
     const dim3 grid(blocks_for(args->n, SIDE), blocks_for(args->m, SIDE), static_cast<unsigned>(groups.experts));
     with_type(on->activation_type, [&](auto chosen) {
-        launch(on, grouped_weight_grad_kernel<typename decltype(chosen)::T>, {grid, THREADS, SHARED_BYTES}, of);
+        launch(on, grouped_weight_grad_kernel<typename decltype(chosen)::T>, {grid, THREADS, shared_bytes(on)}, of);
     });
     note_product(on, PATH_GROUPED_WEIGHT_GRAD_OWN, of);
 }

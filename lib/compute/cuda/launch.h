@@ -17,6 +17,8 @@ constexpr unsigned ALL_LANES = 0xffffffffU;
 
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
+/* As fp16, for kernels that need smaller tiles on Turing. */
+struct turing_fp16 : fp16 {};
 
 DEVICE float widen(float x) {
     return x;
@@ -33,8 +35,8 @@ DEVICE float widen(fp16 x) {
 template <class T> DEVICE T narrow(float x) {
     if constexpr (std::is_same_v<T, bf16>)
         return __float2bfloat16_rn(x);
-    else if constexpr (std::is_same_v<T, fp16>)
-        return __float2half_rn(x);
+    else if constexpr (std::is_base_of_v<fp16, T>)
+        return T{__float2half_rn(x)};
     else
         return x;
 }

@@ -5,6 +5,17 @@
 
 namespace cuda_plugin {
 
+/* Turing, sm_75, has 64 KiB of shared memory, no bf16, and no copy that goes on while its thread does. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool COMPILING_FOR_TURING = true;
+#else
+constexpr bool COMPILING_FOR_TURING = false;
+#endif
+
+DEVICE bool on_turing() {
+    return COMPILING_FOR_TURING;
+}
+
 DEVICE char *dynamic_shared_memory() {
     extern __shared__ uint4 dynamic_shared[];
     return reinterpret_cast<char *>(dynamic_shared);
@@ -32,10 +43,21 @@ template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&out)[4], const v
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 
+/* Half of that depth, in fp16. */
+DEVICE void shallow_tensor_product(float (&sums)[4], uint32_t a_upper, uint32_t a_lower, uint32_t b) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a_upper), "r"(a_lower), "r"(b));
+}
+
 /* sums[16, 8] += a[16, 16] b[16, 8], on the tensor cores. */
 template <class T>
 DEVICE void tensor_product(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
-    if constexpr (std::is_same_v<T, bf16>)
+    if constexpr (COMPILING_FOR_TURING && std::is_same_v<T, bf16>)
+        __trap(); /* such a device cannot be opened */
+    else if constexpr (COMPILING_FOR_TURING)
+        shallow_tensor_product(sums, a[0], a[1], b_low), shallow_tensor_product(sums, a[2], a[3], b_high);
+    else if constexpr (std::is_same_v<T, bf16>)
         TENSOR_PRODUCT("bf16");
     else
         TENSOR_PRODUCT("f16");
@@ -44,34 +66,46 @@ DEVICE void tensor_product(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_
 /* Two floats rounded into one register, `low` at the lower address. */
 template <class T> DEVICE uint32_t narrow_pair(float low, float high) {
     uint32_t pair;
-    if constexpr (std::is_same_v<T, bf16>)
+    if constexpr (COMPILING_FOR_TURING && std::is_same_v<T, bf16>)
+        pair = 0, __trap();
+    else if constexpr (COMPILING_FOR_TURING)
+        asm("{ .reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }"
+            : "=r"(pair)
+            : "f"(low), "f"(high));
+    else if constexpr (std::is_same_v<T, bf16>)
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
-/* Starts a copy of 16 bytes from global to shared memory that passes no register. */
+/* Starts a copy of 16 bytes from global to shared memory that passes no register. Turing does it at once. */
 DEVICE void start_copy(void *to, const void *from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 :
-                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))), "l"(from)
-                 : "memory");
+    if constexpr (COMPILING_FOR_TURING)
+        *static_cast<uint4 *>(to) = __ldcg(static_cast<const uint4 *>(from));
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                     :
+                     : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))), "l"(from)
+                     : "memory");
 }
 
 /* Waits for this thread's copies. */
 DEVICE void finish_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (!COMPILING_FOR_TURING)
+        asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /* This thread's copies since the last such call become a group, which may be empty. */
 DEVICE void end_copy_group() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    if constexpr (!COMPILING_FOR_TURING)
+        asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /* Waits for all of this thread's groups but the newest LEFT. */
 template <int LEFT> DEVICE void finish_copy_groups() {
-    asm volatile("cp.async.wait_group %0;" : : "n"(LEFT) : "memory");
+    if constexpr (!COMPILING_FOR_TURING)
+        asm volatile("cp.async.wait_group %0;" : : "n"(LEFT) : "memory");
 }
 
 /* One instruction, where exp2f spends three more on subnormal results. */

@@ -8,6 +8,7 @@ static const struct {
     const char *name;
     double teraflops;
 } models[] = {
+    {"Tesla T4", 65},
     {"A100-PCIE-40GB", 312},
     {"A100-PCIE-80GB", 312},
     {"A100 80GB PCIe", 312},

@@ -115,7 +115,10 @@ static json_t *try_kernels(device *on) {
     json_t *wrong = json_array(),
            *report = json_build("{ss so}", "precision", precision_name(on->settings.precision), "wrong", wrong);
     int count = 0;
-    for (const kernel_trial *kernel = kernel_trials; kernel->name && settings.trials; kernel++, count++) {
+    for (const kernel_trial *kernel = kernel_trials; kernel->name && settings.trials; kernel++) {
+        if (!trial_applies(kernel, on))
+            continue;
+        count++;
         bool agrees = true;
         for (uint64_t seed = 0; agrees && seed < (uint64_t)settings.trials; seed++)
             agrees = trial_agrees(kernel, seed, on, ref, &err);
@@ -148,7 +151,10 @@ static char *device_title(device *on, json_t *report) {
 
 static json_t *try_device(device_settings wanted, const char *label) {
     json_t *tables = json_array(), *report = json_build("{ss so}", "device", label, "precisions", tables);
+    bool lacks_bf16 = false;
     for (precision_kind kind = 0; kind < PRECISION_COUNT; kind++) {
+        if (kind == PRECISION_BF16 && lacks_bf16)
+            continue;
         wanted.precision = precision_of(kind);
         device *on;
         error err;
@@ -159,6 +165,7 @@ static json_t *try_device(device_settings wanted, const char *label) {
         }
         if (kind == 0)
             say(report, "summary", label, device_title(on, report));
+        lacks_bf16 = on->traits.lacks_bf16;
         json_array_append_new(tables, try_kernels(on));
         device_free(on);
     }

@@ -21,8 +21,9 @@ typedef struct {
         {"quantize", OPTION_AT(type, session.quantize), .fallback = "auto", .choices = QUANTIZE_CHOICES,          \
          .help = "nf4 holds the layers in 4 bits; auto is as the files have them, or as the adapter was tuned."}, \
     {                                                                                                             \
-        "precision", OPTION_AT(type, session.precision), .fallback = "auto", .choices = PRECISION_CHOICES,        \
-                                                         .help = "auto is bf16 on a GPU, else fp32."              \
+        "precision", OPTION_AT(type, session.precision),                                                          \
+            .fallback = "auto", .choices = PRECISION_CHOICES,                                                     \
+            .help = "auto is bf16 on a GPU that has it, else fp16; on a CPU, fp32."                               \
     }
 
 typedef struct {

@@ -20,7 +20,8 @@ const option placement_options[] = {
      .per_host = true, .local = true,
      .help = "CPU threads of each process; auto is OMP_NUM_THREADS, or shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
-     .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
+     .help = "The type of activations and matmuls; auto is bf16 on a GPU, fp16 on one without bf16, and fp32 on a CPU. "
+             "Master weights and gradients are "
              "fp32."},
     {"deterministic", AT(deterministic), .fallback = "true", .resume = RESUME_FREE,
      .help = "With false a GPU's libraries may add in any order, which can be faster, and a run no longer repeats bit "
@@ -75,12 +76,15 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
         out->device = device_open_counting(gpu);
         return true;
     }
-    if (wanted != DEVICE_CPU && device_open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
+    if (wanted != DEVICE_CPU && device_open_gpu(cpu, settings->precision, owner->rank, owner->processes, &gpus,
+                                                &out->device, &out->why_not_gpu)) {
         out->device->gpu->describe(out->device, &out->gpu);
         out->gpus = gpus;
         out->sharers = (int)divide_up(owner->processes, gpus);
         return true;
     }
+    if (device_refused_precision(&out->why_not_gpu))
+        return fail_key(err, "precision", "%s", out->why_not_gpu.text);
     if (wanted == DEVICE_CUDA && stage_command_is(owner, "check")) {
         if (owner->rank == 0)
             event_warn(

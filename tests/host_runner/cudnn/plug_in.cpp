@@ -206,7 +206,7 @@ fused_plan *plan_attention(fused_handle *self, const fused_request &r, int64_t &
     cudaDeviceProp gpu;
     cudaGetDeviceProperties(&gpu, 0);
     const bool is_older = gpu.major == 8 || gpu.major == 12;
-    if ((is_older && r.gradient && (r.ragged || r.deterministic)) || (gpu.major == 12 && r.ragged))
+    if (gpu.major < 8 || (is_older && r.gradient && (r.ragged || r.deterministic)) || (gpu.major == 12 && r.ragged))
         misuse("cuDNN is not safe for this attention on this GPU");
     if (r.keeps_no_scores && (gpu.major != 9 || version() < 92500))
         misuse("only Hopper's cuDNN, from 9.25 on, keeps an order without the scores");

@@ -256,6 +256,36 @@ TEST(the_widest_heads_fit_every_gpu) {
     check_kinds_of_gpu(&(kernel_trial){"attention", try_wide_heads}, PRECISION_FP32, 3);
 }
 
+/* On the host runner these act as a T4, whose launches fail with more than 64 KiB of shared memory. */
+static int become_turing(void **state) {
+    (void)state;
+    return setenv("HOST_RUNNER_MAJOR", "7", 1) | setenv("HOST_RUNNER_MINOR", "5", 1);
+}
+
+static int leave_turing(void **state) {
+    (void)state;
+    return unsetenv("HOST_RUNNER_MAJOR") | unsetenv("HOST_RUNNER_MINOR");
+}
+
+TEST(turing_has_its_own_way_through_shared_memory) {
+    for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
+        if (strstr(kernel->name, "attention") || strstr(kernel->name, "delta") || text_starts(kernel->name, "grouped"))
+            check_table(kernel, "cuda", PRECISION_FP16, 2);
+    check_table(&(kernel_trial){"attention", try_wide_heads}, "cuda", PRECISION_FP16, 3);
+}
+
+TEST(long_trials_of_every_kernel_pass_on_turing) {
+    for (precision_kind precision = PRECISION_FP32; precision <= PRECISION_FP16; precision += PRECISION_FP16) {
+        device *on = open_table("cuda", 1, precision);
+        for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
+            if (trial_applies(kernel, on))
+                check_without_cudnn(kernel, precision, 18);
+        device_free(on);
+    }
+    check_table(&(kernel_trial){"attention", try_several_blocks}, "cuda", PRECISION_FP16, 10);
+    check_table(&(kernel_trial){"attention", try_blocks_in_both_directions}, "cuda", PRECISION_FP16, 10);
+}
+
 /* In any order, so that every GPU has a backward kernel of cuDNN's. The seed is 1 for a cap. */
 static void try_usual_heads(trial *t) {
     t->on->settings.may_vary = true;
@@ -533,6 +563,9 @@ TEST(rows_are_ordered_by_index_then_by_place) {
 typedef VECTOR(struct CMUnitTest) test_list;
 #define ADD_TEST(list, name) PUSH(list, (struct CMUnitTest)cmocka_unit_test(name))
 
+#define ADD_TURING_TEST(list, name) \
+    PUSH(list, (struct CMUnitTest)cmocka_unit_test_setup_teardown(name, become_turing, leave_turing))
+
 static void add_cuda_tests(test_list *tests) {
     ADD_TEST(tests, a_16_bit_matrix_may_be_larger_than_the_workspace);
     ADD_TEST(tests, few_rows_read_narrow_weights_where_they_lie);
@@ -540,6 +573,9 @@ static void add_cuda_tests(test_list *tests) {
     ADD_TEST(tests, so_they_do_in_both_directions);
     ADD_TEST(tests, the_widest_heads_fit_every_gpu);
     if (on_host_runner()) {
+        ADD_TURING_TEST(tests, turing_has_its_own_way_through_shared_memory);
+        if (getenv("LONG_BATCHES"))
+            ADD_TURING_TEST(tests, long_trials_of_every_kernel_pass_on_turing);
         ADD_TEST(tests, cudnn_serves_both_directions);
         ADD_TEST(tests, cudnn_is_not_given_a_cap);
         ADD_TEST(tests, a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);

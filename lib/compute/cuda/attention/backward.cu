@@ -105,7 +105,13 @@ struct turn {
 template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
     /* 16 rows each of keys, values, queries and their gradients are 129 KiB for the widest heads of floats. */
     static constexpr bool HOLDS_KEYS = !TEAMS || sizeof(T) == 2;
+    static constexpr int AT_ONCE = SLICE > 64 ? 2 : 4; /* for load_tile; wide slices leave few registers */
     static constexpr int SCORE_PITCH = QUERIES + 16 / sizeof(T);
+
+    /* In 16 bits they are 65 KiB, so Turing leaves the values where they are. */
+    static constexpr __host__ __device__ int held_tiles(bool turing) {
+        return !HOLDS_KEYS ? 0 : TEAMS && turing ? 1 : 2;
+    }
 
     /* A tile of one head's queries in shared memory. */
     struct query_tile {
@@ -113,8 +119,9 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         query_facts *facts;
     };
 
-    static size_t shared_bytes(const tiling &t, int rows, int stages) {
-        const size_t elements = 2 * ((HOLDS_KEYS ? rows : 0) + stages * QUERIES) * t.pitch + rows * SCORE_PITCH;
+    static size_t shared_bytes(const device *on, const tiling &t, int rows, int stages) {
+        const size_t elements =
+            (held_tiles(is_turing(on)) * rows + 2 * stages * QUERIES) * t.pitch + rows * SCORE_PITCH;
         return elements * sizeof(T) + stages * QUERIES * sizeof(query_facts) +
                (TEAMS ? team_bytes(t.team, rows, QUERIES) : 0);
     }
@@ -135,19 +142,21 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
     DEVICE T *held(int tiles) const {
         return reinterpret_cast<T *>(dynamic_shared_memory()) + tiles * block_rows() * t.pitch;
     }
-    DEVICE T *score_grads() const { return held(HOLDS_KEYS ? 2 : 0); } /* [key, query] */
+    DEVICE T *score_grads() const { return held(held_tiles(on_turing())); } /* [key, query] */
     DEVICE void *team_room() const { return tile(plan.stages).queries; }
 
-    DEVICE auto own_tile(bool of_values) const {
-        if constexpr (HOLDS_KEYS)
-            return held(of_values);
-        else
-            return distant_tile{record() + own.first * stride() + (of_values ? at.value : at.key), stride(),
-                                own.length - own.first};
+    DEVICE bool holds_values() const { return held_tiles(on_turing()) == 2; }
+
+    DEVICE distant_tile<T> distant(int64_t column) const {
+        return {record() + own.first * stride() + column, stride(), own.length - own.first};
     }
 
-    DEVICE auto keys() const { return own_tile(false); }
-    DEVICE auto values() const { return own_tile(true); }
+    DEVICE auto keys() const {
+        if constexpr (HOLDS_KEYS)
+            return held(0);
+        else
+            return distant(at.key);
+    }
 
     DEVICE query_tile tile(int stage) const {
         T *first = score_grads() + block_rows() * SCORE_PITCH +
@@ -157,10 +166,11 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
 
     DEVICE void fetch(const query_tile &to, int head, int first) const {
         const int64_t out_stride = shape().layout.heads * t.width;
-        load_tile(t, to.queries, record() + attention_query_column(&shape().layout, head), stride(), first, QUERIES,
-                  own.length);
-        load_tile(t, to.out_grads, reinterpret_cast<const T *>(g.out_grad) + own.start * out_stride + head * t.width,
-                  out_stride, first, QUERIES, own.length);
+        load_tile<AT_ONCE>(t, to.queries, record() + attention_query_column(&shape().layout, head), stride(), first,
+                           QUERIES, own.length);
+        load_tile<AT_ONCE>(t, to.out_grads,
+                           reinterpret_cast<const T *>(g.out_grad) + own.start * out_stride + head * t.width,
+                           out_stride, first, QUERIES, own.length);
         for (int i = static_cast<int>(threadIdx.x); i < QUERIES && t.leads_team(); i += static_cast<int>(blockDim.x))
             if (first + i < own.length)
                 start_copy(to.facts + i, plan.facts + head * shape().tokens + own.start + first + i);
@@ -203,7 +213,8 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         fragment<QUERIES> weights = dot_products<QUERIES>(t, keys(), in.queries);
         if constexpr (TEAMS)
             add_up_team(t, weights, team_room());
-        fragment<QUERIES> grads = dot_products<QUERIES>(t, values(), in.out_grads);
+        fragment<QUERIES> grads = holds_values() ? dot_products<QUERIES>(t, held(1), in.out_grads)
+                                                 : dot_products<QUERIES>(t, distant(at.value), in.out_grads);
         if constexpr (TEAMS) {
             __syncthreads();
             add_up_team(t, grads, team_room());
@@ -308,10 +319,10 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         const int first_query = max(own.first - t.ahead, 0) / QUERIES * QUERIES;
         const int end_query = min(own.end() - 1 + t.window, own.length);
         const int end_head = first_head + plan.heads_together;
-        if constexpr (HOLDS_KEYS) {
-            load_tile(t, keys(), record() + at.key, stride(), own.first, block_rows(), own.length);
-            load_tile(t, values(), record() + at.value, stride(), own.first, block_rows(), own.length);
-        }
+        if constexpr (HOLDS_KEYS)
+            load_tile<AT_ONCE>(t, keys(), record() + at.key, stride(), own.first, block_rows(), own.length);
+        if (holds_values())
+            load_tile<AT_ONCE>(t, held(1), record() + at.value, stride(), own.first, block_rows(), own.length);
         fetch(tile(0), first_head, first_query);
         await_tiles();
         fragment<SLICE> key_sums = {}, value_sums = {};
@@ -341,6 +352,8 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
 template <class T, int SLICE, int QUERIES, bool TEAMS>
 __global__ void __launch_bounds__(MOST_GRAD_WARPS *WARP)
     attention_grad_kernel(const attention_grad_args g, const tiling all, const grad_plan plan) {
+    if (on_turing() && std::is_same_v<T, bf16>) /* never launched, and it would spill */
+        return;
     __shared__ int ticket;
     const tiling t = all.for_warp<SLICE, TEAMS>();
     if (threadIdx.x == 0 && t.leads_team())
@@ -360,18 +373,22 @@ template <class Block> static int choose_rows(const device *on, const attention_
     const size_t room = limits_of(on).shared_bytes;
     const int most = MOST_GRAD_WARPS / t.team * WARP_ROWS;
     const bool halves =
-        most > WARP_ROWS && shape.tokens < 512 * shape.records && 2 * Block::shared_bytes(t, most / 2, 1) <= room;
+        most > WARP_ROWS && shape.tokens < 512 * shape.records && 2 * Block::shared_bytes(on, t, most / 2, 1) <= room;
     int rows = halves ? most / 2 : most;
-    while (rows > WARP_ROWS && (Block::shared_bytes(t, rows, 1) > room || rows / 2 >= shape.longest_record))
+    while (rows > WARP_ROWS && (Block::shared_bytes(on, t, rows, 1) > room || rows / 2 >= shape.longest_record))
         rows /= 2;
     return rows;
 }
 
-/* Two, unless that leaves room for fewer blocks than the registers do. */
+/* Two, unless that leaves room for fewer blocks than the registers do, or copies cannot overlap with products. */
 template <class Block> static int choose_stages(const device *on, const tiling &t, int rows) {
+    if (is_turing(on))
+        return 1;
     const size_t room = limits_of(on).shared_bytes, most_blocks = rows * t.team < MOST_GRAD_WARPS * WARP_ROWS ? 2 : 1;
-    return room / Block::shared_bytes(t, rows, 2) >= std::min(room / Block::shared_bytes(t, rows, 1), most_blocks) ? 2
-                                                                                                                   : 1;
+    return room / Block::shared_bytes(on, t, rows, 2) >=
+                   std::min(room / Block::shared_bytes(on, t, rows, 1), most_blocks)
+               ? 2
+               : 1;
 }
 
 /* Heads that share keys save traffic by sharing a block, as long as the longest block stays a small part of what each
@@ -428,7 +445,7 @@ void tiled_attention_grad(device *on, const attention_grad_args *args) {
         plan.heads_together = choose_heads_together(on, a.shape, rows);
         plan.stages = choose_stages<Block>(on, t, rows);
         size.grid.x *= blocks_for(a.shape.layout.heads, plan.heads_together);
-        size.shared_bytes = Block::shared_bytes(t, rows, plan.stages);
+        size.shared_bytes = Block::shared_bytes(on, t, rows, plan.stages);
         gather_facts(on, *args, plan.facts);
         launch(on, attention_grad_kernel<T, SLICE, QUERIES, V::TEAMS>, size, *args, t, plan);
     });

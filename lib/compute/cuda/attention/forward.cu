@@ -3,8 +3,11 @@
 
 namespace cuda_plugin {
 
-/* Teams share each tile among fewer queries, so their blocks have more warps. */
-template <bool TEAMS> constexpr int MOST_WARPS = TEAMS ? 8 : 4;
+/* Teams share each tile among fewer queries, so their blocks have more warps. So do Turing's, which has room
+ * for few blocks. */
+constexpr int most_warps(bool teams, bool turing) {
+    return teams || turing ? 8 : 4;
+}
 
 /* For the lane's two rows. `sum` is only this lane's share until the end. */
 struct running_rows {
@@ -46,9 +49,23 @@ DEVICE void store_rows(const attention_args &a, const tiling &t, const owned &ow
                    t.slice_start, mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
 }
 
+/* Turns the products with the keys from `key` on into scores. */
+template <class T, int KEYS>
+DEVICE void score_products(const attention_layout &layout, const tiling &t, const scoring &score, const owned &own,
+                           int key, fragment<KEYS> &weights) {
+    cap_products<T>(layout, weights);
+    if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS, own.length))
+        EACH_IN_FRAGMENT (KEYS)
+            weights.at[part][e] *= score.scale;
+    else
+        EACH_IN_FRAGMENT (KEYS)
+            weights.at[part][e] = score(t, weights.at[part][e], own.warp_first + fragment_row(e),
+                                        key + fragment_column(part, e), own.length);
+}
+
 /* Causal attention is compiled apart, since it has no registers to spare for what LOOKS_AHEAD needs. */
 template <class T, int SLICE, int KEYS, bool TEAMS, bool LOOKS_AHEAD>
-__global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
+__global__ void __launch_bounds__(most_warps(TEAMS, COMPILING_FOR_TURING) * WARP, LOOKS_AHEAD ? 1 : 0)
     attention_kernel(const attention_args a, const tiling all) {
     tiling t = all.for_warp<SLICE, TEAMS>();
     t.ahead = LOOKS_AHEAD ? t.ahead : 0;
@@ -63,7 +80,8 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
     const scoring score(layout, head);
     const T *record = reinterpret_cast<const T *>(a.qkv) + own.start * stride;
     T *queries = reinterpret_cast<T *>(dynamic_shared_memory()), *values = queries + block_rows() * t.pitch;
-    T *keys = values + KEYS * t.pitch; /* last, since a team adds up in their place and may need more */
+    /* Last, since a team adds up in their place and may need more. Turing overlaps no copy, so one tile serves both. */
+    T *keys = on_turing() ? values : values + KEYS * t.pitch;
     uint32_t mask_keys[2];
     EACH_OF (2)
         mask_keys[i] =
@@ -77,28 +95,29 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
     fragment<SLICE> mixed = {};
     for (int key = first_key; key < end_key; key += KEYS) {
         await_tiles();
-        load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
+        if (!on_turing())
+            load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
         fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
         if constexpr (TEAMS) {
             __syncthreads();
             add_up_team(t, weights, keys);
         }
-        cap_products<T>(layout, weights);
-        if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS, own.length))
-            EACH_IN_FRAGMENT (KEYS)
-                weights.at[part][e] *= score.scale;
-        else
-            EACH_IN_FRAGMENT (KEYS)
-                weights.at[part][e] = score(t, weights.at[part][e], own.warp_first + fragment_row(e),
-                                            key + fragment_column(part, e), own.length);
+        score_products<T>(layout, t, score, own, key, weights);
         rows.absorb(weights, mixed);
         if (a.mask.rate > 0)
             EACH_IN_FRAGMENT (KEYS)
                 weights.at[part][e] *= dropout_factor(&a.mask, mask_keys[e / 2], key + fragment_column(part, e));
         await_tiles();
+        if (on_turing()) {
+            load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
+            __syncthreads();
+            mix_rows(t, mixed, weights, values);
+            __syncthreads();
+        }
         if (key + KEYS < end_key)
             load_tile(t, keys, record + at.key, stride, key + KEYS, KEYS, own.length);
-        mix_rows(t, mixed, weights, values);
+        if (!on_turing())
+            mix_rows(t, mixed, weights, values);
     }
     store_rows<T>(a, t, own, head, rows, mixed);
 }
@@ -110,10 +129,10 @@ void tiled_attention(device *on, const attention_args *args) {
         constexpr int KEYS = (sizeof(T) == 2 ? 64 : 32) / (V::TEAMS ? 2 : 1);
         const attention_shape &shape = args->shape;
         tiling t = tiling_for<V>(shape, {args->qkv, args->out});
-        int rows = MOST_WARPS<V::TEAMS> / t.team * WARP_ROWS;
+        int rows = most_warps(V::TEAMS, is_turing(on)) / t.team * WARP_ROWS;
         auto bytes = [&] {
             const size_t row_bytes = t.pitch * sizeof(T);
-            return (rows + KEYS) * row_bytes +
+            return (rows + (is_turing(on) ? 0 : KEYS)) * row_bytes +
                    std::max(KEYS * row_bytes, V::TEAMS ? team_bytes(t.team, rows, KEYS) : 0);
         };
         while (rows > WARP_ROWS && (bytes() > limits_of(on).shared_bytes || rows / 2 >= shape.longest_record))

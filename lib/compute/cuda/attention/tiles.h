@@ -51,10 +51,34 @@ struct tiling {
     }
 };
 
+/* Turing's threads wait for what they copy, so each asks for AT_ONCE rows before it stores the first. */
+template <int AT_ONCE, class T>
+DEVICE void copy_tile(const tiling &t, T *tile, const T *record, int64_t stride, int first, int count, int length) {
+    constexpr int N = 16 / sizeof(T), LANES = 8;
+    using chunk = stored<uint32_t, 4>;
+    const int down = static_cast<int>(blockDim.x / LANES);
+#pragma unroll 1
+    for (int column = t.left + static_cast<int>(threadIdx.x % LANES) * N; column < t.right; column += LANES * N) {
+        const int live = column < t.width ? min(length - first, count) : 0;
+#pragma unroll 1
+        for (int top = static_cast<int>(threadIdx.x / LANES); top < count; top += AT_ONCE * down) {
+            chunk chunks[AT_ONCE] = {};
+            EACH_OF (AT_ONCE)
+                if (top + i * down < live)
+                    chunks[i] = *reinterpret_cast<const chunk *>(record + (first + top + i * down) * stride + column);
+            EACH_OF (AT_ONCE)
+                if (top + i * down < count)
+                    *reinterpret_cast<chunk *>(tile + (top + i * down) * t.pitch + column) = chunks[i];
+        }
+    }
+}
+
 /* Starts to copy rows [first, first + count) of a record, with zeros from `length` on. */
-template <class T>
+template <int AT_ONCE = 4, class T>
 DEVICE void load_tile(const tiling &t, T *tile, const T *record, int64_t stride, int first, int count, int length) {
     constexpr int N = 16 / sizeof(T), LANES = 8;
+    if (on_turing() && t.aligned)
+        return copy_tile<AT_ONCE>(t, tile, record, stride, first, count, length);
     for (int row = static_cast<int>(threadIdx.x / LANES); row < count; row += static_cast<int>(blockDim.x / LANES)) {
         const int live = first + row < length ? t.width : 0;
         for (int column = t.left + static_cast<int>(threadIdx.x % LANES) * N; column < t.right; column += LANES * N) {
@@ -69,9 +93,9 @@ DEVICE void load_tile(const tiling &t, T *tile, const T *record, int64_t stride,
     }
 }
 
-/* A tile of floats that stays in global memory, since shared memory has no room for it. */
-struct distant_tile {
-    const float *start;
+/* A tile that stays in global memory, since shared memory has no room for it. */
+template <class T> struct distant_tile {
+    const T *start;
     int64_t stride;
     int rows; /* that exist */
 };
@@ -80,21 +104,36 @@ DEVICE float element(const tiling &t, const float *tile, int row, int column) {
     return tile[row * t.pitch + column];
 }
 
-DEVICE float element(const tiling &t, const distant_tile &tile, int row, int column) {
-    return row < tile.rows && column < t.width ? tile.start[row * tile.stride + column] : 0;
+template <class T> DEVICE float element(const tiling &t, const distant_tile<T> &tile, int row, int column) {
+    return row < tile.rows && column < t.width ? widen(tile.start[row * tile.stride + column]) : 0;
 }
 
 DEVICE pack<4> four_elements(const tiling &t, const float *tile, int row, int column) {
     return load<float, 4>(tile, row * t.pitch + column);
 }
 
-DEVICE pack<4> four_elements(const tiling &t, const distant_tile &tile, int row, int column) {
+DEVICE pack<4> four_elements(const tiling &t, const distant_tile<float> &tile, int row, int column) {
     if (t.aligned && row < tile.rows && column < t.width)
         return load<float, 4>(tile.start, row * tile.stride + column);
     pack<4> four;
     EACH_OF (4)
         four.at[i] = element(t, tile, row, column + i);
     return four;
+}
+
+/* The warp's 16 rows of a tile, from column p on, as the left operand of tensor_product. */
+template <class T> DEVICE void load_left(uint32_t (&out)[4], const tiling &t, const T *tile, int p) {
+    load_matrices<false>(out, tile + (warp_first_row() + lane() % 16) * t.pitch + lane() / 16 * 8 + p);
+}
+
+template <class T> DEVICE void load_left(uint32_t (&out)[4], const tiling &t, const distant_tile<T> &tile, int p) {
+    EACH_OF (4) {
+        const int row = warp_first_row() + fragment_row(i % 2 * 2), column = p + fragment_column(i / 2, 0);
+        if (t.aligned && row < tile.rows && column < t.width)
+            out[i] = *reinterpret_cast<const uint32_t *>(tile.start + row * tile.stride + column);
+        else
+            out[i] = narrow_pair<T>(element(t, tile, row, column), element(t, tile, row, column + 1));
+    }
 }
 
 /* The warp's 16 rows of `own`, each times every row of `other`. In a team it is this warp's term. */
@@ -112,12 +151,11 @@ DEVICE fragment<COLUMNS> dot_products(const tiling &t, Tile own, const T *other)
             }
         }
     } else {
-        own += (warp_first_row() + lane() % 16) * t.pitch + lane() / 16 * 8;
         other += (lane() % 8 + lane() / 16 * 8) * t.pitch + lane() / 8 % 2 * 8;
-#pragma unroll 2
+#pragma unroll(COMPILING_FOR_TURING ? 1 : 2)
         for (int p = t.left; p < t.right; p += 16) {
             uint32_t a[4], b[4];
-            load_matrices<false>(a, own + p);
+            load_left(a, t, own, p);
             EACH_OF (COLUMNS / 16) {
                 load_matrices<false>(b, other + 16 * i * t.pitch + p);
                 tensor_product<T>(sums.at[2 * i], a, b[0], b[1]);

@@ -11,6 +11,12 @@ using host_runner::finish_copies;
 using host_runner::publish_count;
 using host_runner::store_handed_pair;
 
+constexpr bool COMPILING_FOR_TURING = false;
+
+inline bool on_turing() {
+    return host_runner::is_turing;
+}
+
 inline char *dynamic_shared_memory() {
     return host_runner::dynamic_shared();
 }
@@ -71,7 +77,9 @@ __attribute__((no_sanitize("address", "undefined"), optimize("O3"))) void multip
 
 template <class T> void tensor_product(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
     product_slot own = {sums, {a[0], a[1], a[2], a[3]}, {b_low, b_high}};
-    host_runner::warp_collective(&own, multiply_fragments<T>);
+    if (on_turing() && std::is_same_v<T, bf16>)
+        host_runner::misuse("Turing's tensor cores have no bf16");
+    host_runner::warp_collective(&own, multiply_fragments<std::conditional_t<std::is_same_v<T, bf16>, bf16, fp16>>);
 }
 
 template <class T> uint32_t narrow_pair(float low, float high) {
@@ -81,7 +89,10 @@ template <class T> uint32_t narrow_pair(float low, float high) {
 inline void start_copy(void *to, const void *from) {
     require_16_bytes(to);
     require_16_bytes(from);
-    host_runner::start_copy(to, from, 16);
+    if (on_turing())
+        memcpy(to, from, 16);
+    else
+        host_runner::start_copy(to, from, 16);
 }
 
 template <int LEFT> void finish_copy_groups() {
