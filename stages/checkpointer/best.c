@@ -17,7 +17,7 @@ static bool remove_best(const char *run_folder, error *err) {
            own_folder_discard(doomed.text, best.text, err);
 }
 
-bool best_write(const char *run_folder, const json_t *header, json_t *identity, dtype type, error *err) {
+bool best_write(const char *run_folder, const json_t *header, const json_t *final_stamp, dtype type, error *err) {
     json_t *stamp = run_best_stamp(run_folder);
     const bool had_one = stamp;
     const double earlier_loss = json_get_figure(stamp, "valid_loss"), last_loss = json_get_figure(header, "valid_loss");
@@ -32,8 +32,9 @@ bool best_write(const char *run_folder, const json_t *header, json_t *identity, 
     /* A user's copy of a checkpoint or of final/ lists its files too, and would pass for ours. */
     if (!had_one && path_is_taken(path.text) && !own_folder_keep(path.text, err))
         return false;
-    stamp = json_build("{sI ss sf sO}", "step", best.step, "dtype", dtype_name(type), "valid_loss", best.valid_loss,
-                       "identity", identity);
+    stamp = json_build("{sI ss sf sO sO*}", "step", best.step, "dtype", dtype_name(type), "valid_loss", best.valid_loss,
+                       "identity", json_object_get(final_stamp, "identity"), "trained_sample",
+                       json_object_get(final_stamp, "trained_sample"));
     const bool ok = export_stamped(run_checkpoint_path(run_folder, best.step).text, path.text, type, stamp, err);
     json_decref(stamp);
     return ok;

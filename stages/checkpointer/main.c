@@ -49,13 +49,13 @@ static json_t *stamped_identity(const stage *self) {
 
 static bool write_final(stage *self, const json_t *header, const char *source, error *err) {
     json_t *stamp =
-        json_build("{sI ss sO? so}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
-                   "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
+        json_build("{sI ss sO? so ss*}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
+                   "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self),
+                   "trained_sample", json_get_text(stage_fact(self, "data"), "trained_sample"));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
     const bool has_best = !json_get_flag(stage_fact(self, "data"), "valid_is_training_data");
-    bool ok =
-        (!has_best || best_write(self->folder, header, json_object_get(stamp, "identity"), settings.dtype, err)) &&
-        export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    bool ok = (!has_best || best_write(self->folder, header, stamp, settings.dtype, err)) &&
+              export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }

@@ -56,6 +56,8 @@ bool writer_take_snapshot(stage *self, intake *source, const json_t *header, con
                                "valid_loss", json_object_get(header, "valid_loss"), "state", state, "identity",
                                self->identity, "files", "tensors");
     json_object_set(index, PROVENANCE_KEY, provenance(self));
+    if (json_get_text(stage_fact(self, "data"), "trained_sample"))
+        json_object_set(index, "trained_sample", json_object_get(stage_fact(self, "data"), "trained_sample"));
     bool ok = folder_make(draft, err);
     for (size_t at = 0; at < json_array_size(files); at++)
         ok = ok && take_file(self->shards_across ? NULL : source, header, at, draft, index, err);

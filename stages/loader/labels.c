@@ -199,9 +199,10 @@ static bool check_distinct(const label_survey *seen, data_split key, error *err)
         const char *twin = json_get_text(by_normal_form, normal_form);
         if (twin && !text_equal(twin, label))
             ok = fail_key(err, split_keys[key],
-                          "the labels \"%s\" and \"%s\" differ only in letter case, spaces or Unicode form; list the "
+                          "the labels \"%s\" and \"%s\" differ only in %s; list the "
                           "classes in loader.classes, with one of these to make them one class, or with both",
-                          spelled_out(twin).text, spelled_out(label).text);
+                          spelled_out(twin).text, spelled_out(label).text,
+                          label_number(label) >= 0 ? "leading zeros" : "letter case, spaces or Unicode form");
         json_object_set_new_nocheck(by_normal_form, normal_form, json_stringn_nocheck(label, strlen(label)));
         free(normal_form);
     }
@@ -250,10 +251,10 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const bool is_free =
         self->settings.objective == OBJECTIVE_CLASSIFY && !json_is_null(json_object_get(identity, "loader.classes"));
+    if (is_free && !check_distinct(seen, key, err))
+        return false;
     if (is_free && are_ids && self->settings.problem == HEAD_SINGLE_LABEL && adopt_sparse_numbers(self, seen, counted))
         return true;
-    if (is_free && !are_ids && !check_distinct(seen, key, err))
-        return false;
     if (are_ids && counted && greatest >= counted)
         return fail_key(err, "classes", "%s: the label %" PRId64 " is outside 0 to %" PRId64,
                         ingested_note_place(seen->greatest).text, greatest, counted - 1);

@@ -152,7 +152,7 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 
 /* ---- unknown_tokens.c ---- */
 
-/* Refuses to train a classifier on text that its tokenizer cannot spell. */
+/* Refuses to train or evaluate a classifier on text that its tokenizer cannot spell. */
 bool loader_check_unknown_tokens(const loader *self, error *err);
 
 /* ---- serve.c ---- */

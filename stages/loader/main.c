@@ -7,8 +7,10 @@
 #include "stages/loader/annotate/annotate.h"
 #include "stages/loader/cache/cache_command.h"
 #include "stages/loader/cache/cache_folder.h"
+#include "stages/loader/order/trained_sample.h"
 #include "stages/loader/prompts/prompts_tool.h"
 #include "stages/loader/source/earlier_reading.h"
+#include "text/tokenizer/unknown_tokens.h"
 #include "tokenize.h"
 #include "wire/events.h"
 #include "wire/prompts.h"
@@ -110,6 +112,8 @@ static const option options[] = {
      .help =
          "What is done to training images: none resizes the short side and crops the centre, as held-out images "
          "are; crop_flip then pads, crops and flips; imagenet is a random resized crop and a flip. Unset, it is none."},
+    {"max_unknown", AT(max_unknown), .fallback = USUAL_MAX_UNKNOWN, .max = 1, .resume = RESUME_FREE,
+     .help = "A classifier's data is refused if its tokenizer does not know more than this share of the tokens."},
     {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
      .help = "Either way the record is named by file and line."},
     {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true, .local = true,
@@ -178,8 +182,11 @@ static void add_names(json_t *fact, const char *key, const text_list *names) {
     json_decref(list);
 }
 
-static void publish_data(int64_t steps, int64_t micro_batch) {
+static bool publish_data(int64_t steps, int64_t micro_batch, error *err) {
     const split_rows *splits = self.splits;
+    char *sample;
+    if (!trained_sample_take(&splits[SPLIT_TRAIN], &sample, err))
+        return false;
     int64_t batch = self.settings.batch;
     json_t *fact = json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row",
                               self.shape.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
@@ -206,7 +213,11 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);
+    if (sample)
+        json_object_set_new(fact, "trained_sample", json_string(sample));
+    free(sample);
     stage_publish(self.stage, "data", fact);
+    return true;
 }
 
 static bool read_model(const json_t *model, error *err) {
@@ -289,14 +300,14 @@ static bool load_and_serve(stage *owner, error *err) {
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
-    if (!json_get_integer(start, "step", 0) &&
-        (!loader_check_turn_end(&self, err) || !loader_check_unknown_tokens(&self, err)))
+    const bool is_first_start = !json_get_integer(start, "step", 0);
+    if ((is_first_start && !loader_check_turn_end(&self, err)) ||
+        ((is_first_start || json_get_flag(start, "branch")) && !loader_check_unknown_tokens(&self, err)))
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);
     int64_t micro_batch = settle_micro_batch();
-    publish_data(steps, micro_batch);
-    if (!position_source(start, err) ||
+    if (!publish_data(steps, micro_batch, err) || !position_source(start, err) ||
         !(stage_command_is(owner, "data") ? loader_show(&self, err)
                                           : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
         return false;

@@ -27,7 +27,7 @@ void loader_settle_padding(loader *self) {
     if (self->settings.objective != OBJECTIVE_CLASSIFY)
         return;
     const int64_t stated = json_get_integer(json_object_get(model, "config"), "pad_token_id", -1);
-    ending->closing_count = words ? (int64_t)tokenizer_closing_ids(words)->count : 0;
+    ending->cut = token_cut_of(words);
     if (stated >= 0 && stated < self->vocabulary) {
         ending->pad_id = (int32_t)stated;
         ending->loses_padding = true;
@@ -35,14 +35,15 @@ void loader_settle_padding(loader *self) {
         /* An adapter cannot add an id to its base's config, so it must read alike with one and without. */
         const bool saves_config = !json_is_false(json_object_get(model, "trains_vocabulary"));
         ending->pad_id = choose_padding(words, self->vocabulary);
-        self->drops_closing = !saves_config && ending->closing_count == 1 && ending->pad_id == last_closing_id(words);
+        self->drops_closing =
+            !saves_config && ending->cut.closing_count == 1 && ending->pad_id == last_closing_id(words);
         ending->loses_padding = saves_config || self->drops_closing;
     }
     /* An encoder reads its first position. Behind a learned prompt, peft reads the last, whatever it holds. */
     if (self->reserved_positions || json_get_flag(model, "encoder"))
         ending->loses_padding = self->drops_closing = false;
     if (self->drops_closing)
-        ending->closing_count = 0;
+        ending->cut.closing_count = 0;
 }
 
 static int64_t type_count(const loader *self, int64_t rows) {

@@ -21,6 +21,7 @@ typedef struct {
     const char *encoding, *separator, *cache_limit;
     int64_t cache_limit_bytes;
     number_list split;
+    double max_unknown;
     bool shuffle, drop_last;
     int quoting, objective, pack, too_long, on_bad_record, augment, stratify;
     int typed_problem;    /* counts from HEAD_SINGLE_LABEL, and is 0 too if it is unset */

@@ -1,8 +1,8 @@
-/* An encoder's vocabulary has only some scripts, and makes one unknown token of each word in another. A classifier
- * would train on such text without a fault, and learn nothing. */
+/* Refuses a classifier's data that its tokenizer cannot spell. */
+#include "text/tokenizer/unknown_tokens.h"
 #include "loader.h"
 
-enum { SAMPLES = 256, SAMPLE_TOKENS = 256, MOST_UNKNOWN_PERCENT = 20 };
+enum { SAMPLES = 256, SAMPLE_TOKENS = 256 };
 
 /* From stretches that are spread evenly over the corpus. */
 static bool measure_share(const corpus *tokens, int32_t id, double *share, error *err) {
@@ -20,21 +20,28 @@ static bool measure_share(const corpus *tokens, int32_t id, double *share, error
     return true;
 }
 
-bool loader_check_unknown_tokens(const loader *self, error *err) {
-    const tokenizer *words = self->tokenizer;
-    const int32_t id = words ? tokenizer_named_id(words, "unk_token") : -1;
-    if (id < 0 || id == tokenizer_end_id(words) || self->settings.objective != OBJECTIVE_CLASSIFY ||
-        stage_command_is(self->stage, "data"))
-        return true;
-    EACH (part, &self->parts[SPLIT_TRAIN]) {
+static bool check_parts(const loader *self, data_split key, int32_t id, error *err) {
+    EACH (part, &self->parts[key]) {
         double share = 0;
         if (part->input.corpus.cache && !measure_share(&part->input.corpus, id, &share, err))
             return false;
-        if (100 * share > MOST_UNKNOWN_PERCENT)
-            return fail_key(err, "data",
-                            "%.0f%% of its tokens are unknown to the model's tokenizer, as `gradpipe data` shows. Set "
-                            "run.model to one that knows the language, such as FacebookAI/xlm-roberta-base",
-                            100 * share);
+        if (share > self->settings.max_unknown)
+            return fail_key(
+                err, split_keys[key],
+                "%.0f%% of its tokens are unknown to the model's tokenizer, as `gradpipe tokenize` shows. Use "
+                "a model that knows the language, such as FacebookAI/xlm-roberta-base, or set "
+                "`loader.max_unknown=1`",
+                100 * share);
     }
+    return true;
+}
+
+bool loader_check_unknown_tokens(const loader *self, error *err) {
+    const int32_t id = tokenizer_unknown_id(self->tokenizer);
+    if (id < 0 || self->settings.objective != OBJECTIVE_CLASSIFY || stage_command_is(self->stage, "data"))
+        return true;
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        if (!check_parts(self, key, id, err))
+            return false;
     return true;
 }

@@ -20,7 +20,17 @@ static inline int32_t token_marked_type(int32_t id, int32_t label) {
  * NULL. */
 bool token_marks_find_pair(const tokenizer *words, const int32_t *ids, int32_t *labels, size_t length);
 
+/* What a cut keeps. */
+typedef struct {
+    int64_t closing_count; /* of ids that the tokenizer puts after a text */
+    int32_t begin_id;      /* that it puts before one, or -1 */
+    bool keeps_end;        /* of each text, as under the truncation_side left */
+} token_cut;
+
+/* `words` may be NULL. */
+token_cut token_cut_of(const tokenizer *words);
+
 /* Cuts a marked record of more than `most` tokens, so that its first `most` ids and labels are the row. A pair is cut
- * as by transformers' longest_first. A single text, or a pair whose special tokens alone are too many, loses its end
- * but keeps its last `closing` tokens, unless those would fill the row. */
-void token_marks_cut(int32_t *ids, int32_t *labels, int64_t length, int64_t most, int64_t closing);
+ * as by transformers' longest_first. A single text, or a pair whose special tokens alone are too many, keeps the tokens
+ * that stand around it, unless those would fill the row. */
+void token_marks_cut(int32_t *ids, int32_t *labels, int64_t length, int64_t most, token_cut how);

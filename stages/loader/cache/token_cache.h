@@ -5,7 +5,7 @@
 #include "corpus.h"
 
 /* Part of a cache file's key. Raise it when the layout, or the tokens that some file gives, change. */
-enum { TOKEN_CACHE_VERSION = 4 };
+enum { TOKEN_CACHE_VERSION = 5 };
 
 /* False if the file is absent or not whole. `notes` are the builder's, and belong to the caller. The tables of a
  * file that `is_trusted` are not read to check them. */

@@ -1,6 +1,7 @@
 /* Fills the arrays of a batch, record by record, in memory that the caller brings. wire/batch.h describes them. */
 #pragma once
 
+#include "text/tokenizer/token_marks.h"
 #include "wire/batch.h"
 
 /* Bounds on any one row. */
@@ -10,7 +11,7 @@ typedef struct {
 
 /* How a record that has a class ends. */
 typedef struct {
-    int64_t closing_count; /* of ids that the tokenizer puts after a text, which a cut leaves in place */
+    token_cut cut;
     int32_t pad_id;
     bool loses_padding; /* at its end */
 } classified_ending;

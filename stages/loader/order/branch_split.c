@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "formats/model_folder.h"
 #include "stages/loader/loader.h"
+#include "trained_sample.h"
 
 /* The parent's values, each NULL where it had none. After a resume or a rollback they are the run's own. */
 typedef struct {
@@ -47,16 +48,17 @@ static bool take_split(loader *self, const char *text, error *err) {
     return settings_check(settings, err);
 }
 
-/* A checkpoint does not list its records, so only the user can know that other data repeats none of them. */
-static bool refuse_other_split(bool is_same_data, int64_t parents_seed, error *err) {
+static int64_t split_seed_of(const loader *self, const parent_keys *parent) {
+    const char *text = parent->split_seed ? parent->split_seed : parent->seed;
+    return text ? strtoll(text, NULL, 10) : self->settings.seed;
+}
+
+/* A checkpoint does not list all its records, so only the user can know that other data repeats none of them. */
+static bool refuse_other_split(const char *cause, int64_t parents_seed, error *err) {
     return fail_key(err, "split",
                     "%s. Set `loader.split=` and give loader.valid records that the parent has not seen; or, to draw "
                     "a new split all the same, set `loader.split_seed=%" PRId64 "`",
-                    is_same_data ? "is not the parent's, the run that these weights come from, so it would hold out "
-                                   "records that were trained on"
-                                 : "would be drawn afresh from other data, so the branch may validate on records that "
-                                   "its parent trained on",
-                    parents_seed == INT32_MAX ? 0 : parents_seed + 1);
+                    cause, parents_seed == INT32_MAX ? 0 : parents_seed + 1);
 }
 
 static bool follow_parent(loader *self, const parent_keys *parent, bool resumes, error *err) {
@@ -64,8 +66,7 @@ static bool follow_parent(loader *self, const parent_keys *parent, bool resumes,
     stage *owner = self->stage;
     const bool is_same_data = has_same_data(self, parent);
     const char *earlier_text = is_same_data ? parent->split : NULL;
-    const char *seed_text = parent->split_seed ? parent->split_seed : parent->seed;
-    const int64_t seed = seed_text ? strtoll(seed_text, NULL, 10) : settings->seed;
+    const int64_t seed = split_seed_of(self, parent);
     const bool asks_for_new_split = settings->split_seed != OPTION_UNSET && settings->split_seed != seed;
     if (earlier_text && settings->split_seed == OPTION_UNSET && !stage_is_reset(owner, "split_seed") &&
         seed != settings->seed) {
@@ -84,7 +85,13 @@ static bool follow_parent(loader *self, const parent_keys *parent, bool resumes,
                         owner->folder);
     const bool is_parents = are_same_split(&settings->split, &earlier) && settings_split_seed(settings) == seed &&
                             settings->stratify == stratify;
-    return is_parents || asks_for_new_split || resumes || refuse_other_split(is_same_data, seed, err);
+    return is_parents || asks_for_new_split || resumes ||
+           refuse_other_split(is_same_data
+                                  ? "is not the parent's, the run that these weights come from, so it would hold out "
+                                    "records that were trained on"
+                                  : "would be drawn afresh from other data, so the branch may validate on records that "
+                                    "its parent trained on",
+                              seed, err);
 }
 
 static bool follow_checkpoint(loader *self, error *err) {
@@ -99,7 +106,18 @@ static bool follow_checkpoint(loader *self, error *err) {
            follow_parent(self, &parent, !json_get_flag(stage_fact(owner, "start"), "branch"), err);
 }
 
-/* Trained weights are usually given new data, so only the same data binds them. */
+static bool check_other_data(const loader *self, const parent_keys *parent, const char *sample, error *err) {
+    const int64_t seed = split_seed_of(self, parent);
+    bool repeats;
+    if (self->settings.split_seed != OPTION_UNSET && self->settings.split_seed != seed)
+        return true;
+    return trained_sample_is_among(sample, &self->parts[SPLIT_TRAIN], &repeats, err) &&
+           (!repeats || refuse_other_split("could hold rows that were trained on: the data has the records that these "
+                                           "weights come from, but in another order or among others",
+                                           seed, err));
+}
+
+/* Trained weights are usually given new data, so only data with the parent's records binds them. */
 static bool follow_weights(loader *self, error *err) {
     const json_t *model = stage_fact(self->stage, "model");
     const char *folder = json_get_text(model, json_get_text(model, "adapter_folder") ? "adapter_folder" : "folder");
@@ -108,8 +126,11 @@ static bool follow_weights(loader *self, error *err) {
     const parent_keys parent = {json_get_text(saved, "loader.data"), json_get_text(saved, "loader.split"),
                                 json_get_text(saved, "loader.split_seed"), json_get_text(saved, "run.seed"),
                                 json_get_text(saved, "loader.stratify")};
-    const bool ok = !parent.data || (loader_read_parts(self, SPLIT_TRAIN, err) &&
-                                     (!has_same_data(self, &parent) || follow_parent(self, &parent, false, err)));
+    const bool ok =
+        !parent.data || (loader_read_parts(self, SPLIT_TRAIN, err) &&
+                         (has_same_data(self, &parent)
+                              ? follow_parent(self, &parent, false, err)
+                              : check_other_data(self, &parent, json_get_text(record, "trained_sample"), err)));
     json_decref(record);
     return ok;
 }

@@ -221,7 +221,7 @@ static bool open_source(loader *self, error *err) {
     self->packs = rows->rules.pack;
     self->has_chats = first->has_chats;
     self->shape = (row_shape){settings->seq_len, self->packs ? settings->seq_len : 1};
-    rows->closing_count = self->ending.closing_count;
+    rows->cut = self->ending.cut;
     rows->cuts_text = self->packs && !first->has_whole_records;
     return true;
 }

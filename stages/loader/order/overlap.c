@@ -4,7 +4,7 @@
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/images/ingest.h"
 
-enum { RECORDS_A_PASS = 1 << 22, LENGTH_SLOTS = 1 << 16, TOKENS_A_READ = 4096 };
+enum { RECORDS_A_PASS = 1 << 22, LENGTH_SLOTS = 1 << 16, TOKENS_A_READ = 4096, BOOK_TOKENS = 1 << 16 };
 /* The version is part of a cache entry's key. Raise it when the layout, or what counts as the same, changes. */
 enum { OVERLAP_VERSION = 1, KEPT_FROM_TOKENS = 1 << 20 };
 
@@ -113,6 +113,16 @@ bool overlap_is_first_record(const data_part *part, const int32_t *ids, size_t c
         return false;
     *is_first = count && XXH128_isEqual(hash, hash_ids((XXH128_hash_t){0}, ids, count));
     return true;
+}
+
+bool overlap_hash_record(const data_part *part, int64_t index, uint64_t *hash, int64_t *next, error *err) {
+    const record_span span = span_at(part, index - corpus_record_at(&part->input.corpus, index).earlier_rows);
+    XXH128_hash_t whole = {0};
+    const bool ok = !span.is_compared || span.tokens > BOOK_TOKENS || hash_record(part, span, &whole, err);
+    *hash = whole.low64;
+    if (next)
+        *next = span.end;
+    return ok;
 }
 
 /* A training record is read only if a held-out one may have its length. */

@@ -20,6 +20,10 @@ bool record_set_has(const record_set *self, const int32_t *ids, size_t count);
 /* Whether these are the ids of the part's first record. */
 bool overlap_is_first_record(const data_part *part, const int32_t *ids, size_t count, bool *is_first, error *err);
 
+/* Of the record that has the corpus's entry `index`; 0 if it is never compared, or is a whole book, which would take
+ * long to read. `next`, unless NULL, gets the entry after that record. */
+bool overlap_hash_record(const data_part *part, int64_t index, uint64_t *hash, int64_t *next, error *err);
+
 typedef struct {
     int64_t training_records;
     int64_t shared_records; /* training records that are held out too */

@@ -61,7 +61,8 @@ uint64_t parts_fingerprint(const part_list *parts) {
     EACH (part, parts) {
         uint64_t one = part->input.corpus.fingerprint;
         for (size_t i = 0; i < json_array_size(part->input.labels); i++)
-            one = hash_text(one, json_get_text(json_array_get(part->input.labels, i), "label"));
+            one = (part->input.images ? hash_text
+                                      : label_hash)(one, json_get_text(json_array_get(part->input.labels, i), "label"));
         all = part == parts->items ? one : hash_number(all, one);
     }
     return all;

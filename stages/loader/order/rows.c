@@ -190,7 +190,7 @@ static bool cut_classified(const corpus *data, int64_t start, int64_t end, int64
     int32_t *all = NEW_ARRAY(int32_t, 2 * whole), *all_labels = all + whole;
     const bool ok = corpus_read(data, start, whole, all, all_labels, err);
     if (ok) {
-        token_marks_cut(all, all_labels, whole, length, batch->ending.closing_count);
+        token_marks_cut(all, all_labels, whole, length, batch->ending.cut);
         memcpy(ids, all, (size_t)length * sizeof *ids);
         memcpy(labels, all_labels, (size_t)length * sizeof *ids);
     }

@@ -158,7 +158,8 @@ bool label_check(const char *name, const char *label, const class_list *known, b
 }
 
 char *label_spelled(const char *text, size_t size) {
-    return respelled(text_trimmed(text, size));
+    char *label = text_trimmed(text, size);
+    return label_number(label) >= 0 ? label : respelled(label); /* leading zeros may tell two codes apart */
 }
 
 bool label_spell(field label, char **out, error *err) {

@@ -1,7 +1,8 @@
 /* The classes of a classifier, and which of them a record's label means.
  *
- * A label is text: a whole number is spelled in one way, whether it was written 1, "1" or 1.0. It means the class of
- * that name; or the only class that looks like it; or, where no class has a number for a name, the class of that id. */
+ * A label is text: a whole number is spelled in one way, whether it was written 1, "1" or 1.0, but "01" only looks
+ * like it. A label means the class of that name; or the only class that looks like it; or, where no class has a number
+ * for a name, the class of that id. */
 #pragma once
 
 #include "base/file.h"
@@ -43,7 +44,8 @@ bool label_means_none(const char *label);
 bool label_refuse_none(const char *name, const char *label, bool may_be_class, error *err);
 /* As JSON, Python or NumPy write one into a cell. A name such as [other] is none. */
 bool label_spells_list(const char *label);
-/* New text that is equal for labels that look alike: in any letter case and Unicode form, and with any spaces. */
+/* New text that is equal for labels that look alike: in any letter case and Unicode form, with any spaces or leading
+ * zeros. */
 char *label_normal_form(const char *label);
 /* NaN unless the text is a number that a float holds. */
 double label_value(const char *text);

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/hash.h"
+
 /* A list's text is the first of these, and then each item with the second after it. */
 #define LIST_START "\x1e"
 #define ITEM_END "\x1f"
@@ -32,6 +34,19 @@ static char *list_text(const text_list *items) {
     EACH (item, items)
         buffer_print(&text, "%s" ITEM_END, *item);
     return text.items;
+}
+
+uint64_t label_hash(uint64_t seed, const char *label) {
+    text_list items = label_items(label);
+    EACH (item, &items) {
+        const size_t zeros = label_number(*item) >= 0 ? MIN(strspn(*item, "0"), strlen(*item) - 1) : 0;
+        memmove(*item, *item + zeros, strlen(*item + zeros) + 1);
+    }
+    char *text = label_is_list(label) ? list_text(&items) : text_copy(items.items[0]);
+    const uint64_t hash = hash_text(seed, text);
+    free(text);
+    text_list_free(&items);
+    return hash;
 }
 
 file_path label_shown(const char *label) {

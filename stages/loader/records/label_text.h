@@ -17,6 +17,8 @@ bool label_read_record(const field_rules *rules, const json_t *record, record_fi
 bool label_is_list(const char *label);
 /* A label that is no list is its only item. The caller frees them. */
 text_list label_items(const char *label);
+/* For the data's fingerprint, in which leading zeros do not count. */
+uint64_t label_hash(uint64_t seed, const char *label);
 /* The pieces of "a, b", "a;b" or "a|b", for the caller to free; none if the label has no such separator. */
 text_list label_pieces(const char *label);
 /* As a message quotes it. */

@@ -97,7 +97,7 @@ static bool fit_record(source_rows *self, open_record record, size_t *kept, erro
     note(self, fates[fate], false);
     int32_t *ids = self->record.ids.items + record.start, *labels = self->record.labels.items + record.start;
     if (rules.classifies)
-        token_marks_cut(ids, labels, (int64_t)(record.end - record.start), rules.seq_len, self->closing_count);
+        token_marks_cut(ids, labels, (int64_t)(record.end - record.start), rules.seq_len, self->cut);
     *kept = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }

@@ -37,9 +37,9 @@ typedef struct {
     command command;
     parse_rules parsing;
     row_rules rules;
-    bool cuts_text;        /* wherever a row ends, rather than starting a new one */
-    int64_t closing_count; /* of ids at a record's end that truncation keeps */
-    record_set held_out;   /* lines that have one of these records are passed over */
+    bool cuts_text;      /* wherever a row ends, rather than starting a new one */
+    token_cut cut;       /* of a classifier's record */
+    record_set held_out; /* lines that have one of these records are passed over */
 
     token_encoder *encoder;
     int64_t line, unusable_in_a_row;

@@ -1,5 +1,7 @@
 /* Reading the dataset's sizes and classes from the loader's fact `data`. A loader may be anyone's program, so nothing
  * in it is trusted. */
+#include <strings.h>
+
 #include "startup.h"
 #include "wire/events.h"
 
@@ -21,6 +23,30 @@ static size_t count_known_classes(const model_tuning *tuning) {
     return count;
 }
 
+/* transformers gives an adapter's outputs the names in its base's config, if there are as many. */
+static bool check_order_of_base(const trainer *self, error *err) {
+    const json_t *classes = self->tuning.classes, *of_base = json_object_get(self->architecture.json, "id2label");
+    const size_t count = json_array_size(classes);
+    if (self->adapter.kind == ADAPTER_NONE || json_object_size(of_base) != count)
+        return true;
+    for (size_t id = 0; id < count; id++) {
+        const char *name = json_string_value(json_array_get(classes, id)), *key;
+        const char *given = json_get_text(of_base, path_format("%zu", id).text);
+        const json_t *other;
+        if (!given || strcasecmp(name, given) == 0)
+            continue;
+        json_object_foreach ((json_t *)of_base, key, other)
+            if (json_is_string(other) && strcasecmp(name, json_string_value(other)) == 0)
+                return fail(
+                    err, ERR_INPUT,
+                    "the class \"%.100s\" would be output %zu, and is output %.20s of the base. transformers names "
+                    "an adapter's outputs as its base does, so it would answer \"%.100s\" for it. List "
+                    "loader.classes in the base's order, or set `trainer.tune=full`",
+                    name, id, key, given);
+    }
+    return true;
+}
+
 /* A model gets a new head for other classes, which only a new training run can do. */
 static bool check_head(trainer *self, error *err) {
     const model_tuning *tuning = &self->tuning;
@@ -35,8 +61,11 @@ static bool check_head(trainer *self, error *err) {
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
                     json_array_size(tuning->classes));
-    if (replaces && (self->source.base.has_weights || self->source.adapter.classes) && self->layout.is_lead &&
-        !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
+    if (json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
+        return true;
+    if (!check_order_of_base(self, err))
+        return false;
+    if (replaces && (self->source.base.has_weights || self->source.adapter.classes) && self->layout.is_lead)
         event_warn(self->stage,
                    "the data's %zu classes are not the model's %zu, by exact name and order, so it gets a new head; a "
                    "class of the same name "

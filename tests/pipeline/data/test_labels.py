@@ -257,6 +257,55 @@ def test_text_that_the_tokenizer_cannot_spell_is_refused():
     assert [row["input_ids"] for row in run.rows()] == [[2, 1, 1, 3]] * 2
 
 
+def test_such_text_is_not_evaluated_or_answered_either():
+    Path("pieces").mkdir()
+    Path("pieces/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+    run = encoder([{"text": "a b", "label": 0}, {"text": "b a", "label": 1}], run__tokenizer="pieces/vocab.txt")
+    other = write_records(Path("other.jsonl"), [{"text": "很好", "label": 0}, {"text": "不好", "label": 1}])
+    refused("check", run.manifest, f"loader.valid={other}", naming=["loader.valid", "50% of its tokens"])
+    model = run.run().folder
+    refused("eval", model, f"loader.valid={other}", naming=["50% of its tokens are unknown", "loader.max_unknown=1"])
+    gradpipe("eval", model, f"loader.valid={other}", "loader.max_unknown=1")
+    mixed = write_records(Path("mixed.jsonl"), [{"text": "a b a b 很好"}] * 40)
+    for given in (["--text", "很好"], ["--input", other], ["--input", mixed, "--out", "answers.csv"]):
+        refused("predict", model, *given, naming=["tokens are unknown", "--max-unknown"])
+        assert not Path("answers.csv").exists()
+        gradpipe("predict", model, *given, "--max-unknown", 1)
+    assert not gradpipe("predict", model, input="很好\n不好\n", code=2).stdout
+    gradpipe("predict", model, "--text", "a 好")
+
+
+def test_a_long_text_is_cut_on_the_tokenizers_side_everywhere():
+    records = [{"text": "aaaabab", "label": 0}, {"text": "aaabb", "text_pair": "bbbbbba", "label": 1}]
+    records += [{"input_ids": [1, 3, 3, 3, 3, 4, 4, 4, 2], "label": 1}]
+    run = encoder(records, loader__seq_len=7, run__steps=1)
+    assert spelled(run.rows()) == ["CaaaabS|", "CaaS|bbS", "CaaaabS|"]
+    write_json(Path("words/tokenizer_config.json"), {"truncation_side": "left"})
+    assert spelled(run.rows()) == spelled(streamed(run, "loader.classes=2")) == ["CaababS|", "CbbS|baS", "CaabbbS|"]
+    model = run.run().folder
+
+    def answers(**record):
+        path = write_records(Path("one.jsonl"), [record | {"label": 1}])
+        scores = json.loads(gradpipe("eval", model, f"loader.valid={path}", "loader.seq_len=7", "--json").stdout)
+        answer = json.loads(gradpipe("predict", model, "--input", path, "--json").stdout)
+        return scores["loss"], {key: value for key, value in answer.items() if key not in record}
+
+    assert answers(text="bbaabab") == answers(text="aabab") == answers(input_ids=[1, 4, 4, 3, 3, 4, 3, 4, 2])
+    assert answers(text="aabab") != answers(text="bbaab")
+
+
+def test_labels_that_differ_by_leading_zeros_are_not_joined_unasked():
+    run = labelled(["01", "1", "2"])
+    for keys in ([], [table(["text", "label"], ["a", "01"], ["b", "1"], ["c", "2"])], ["loader.problem=multi_label"]):
+        refused("check", run.manifest, *keys, naming=['"01" and "1"', "leading zeros", "loader.classes"])
+    assert values_of(run, "loader.classes=01,1,2") == [0, 1, 2]
+    assert values_of(run, "loader.classes=1,2") == [0, 0, 1]
+    assert values_of(labelled(["00", "01", "02"])) == [0, 1, 2]
+    codes = labelled(["007", "010"], run__steps=1).run()
+    assert [*json.loads((codes.folder / "final/config.json").read_text())["id2label"].values()] == ["007", "010"]
+    labelled([7, 10], run__steps=2).run()  # the same data, to a resume
+
+
 # ---- Splits ----
 
 
@@ -288,7 +337,7 @@ def test_further_training_on_the_same_data_keeps_a_random_split():
     further = f"run.model={run.run('run.steps=1', 'loader.stratify=false').folder / 'final'}", "run.dir=further"
     held = trained_on(run, *further, "loader.stratify=false")
     assert trained_on(run, *further) == held != trained_on(run, *further, "loader.stratify=true", "loader.split_seed=1")
-    assert numbered(["a"] * 20 + ["b"] * 11).check(*further)["stratified"]
+    assert numbered(["a"] * 20 + ["b"] * 11).check(*further, "loader.split_seed=1")["stratified"]
 
 
 def test_trained_weights_never_validate_on_their_own_training_records():

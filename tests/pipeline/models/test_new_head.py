@@ -112,3 +112,14 @@ def test_another_problem_or_count(tmp_path, states_problem, labels, keys, classe
     assert (list(saved["id2label"].values()), saved["problem_type"]) == (classes, problem)
     again = run_on(tmp_path, "again", OLD, model=run.folder / "final", loader__classes=",".join(reversed(OLD))).run()
     assert config_of(again.folder / "final")["problem_type"] == "single_label_classification"
+
+
+def test_an_adapter_may_not_reorder_its_bases_classes(tmp_path):
+    """transformers' pipeline would give each answer the name that its place has in the base."""
+    run = run_on(tmp_path, "new", OLD, model=classifier(tmp_path), trainer__tune="lora")
+    for classes in ("good,bad,so so", "Good,Bad,so so"):
+        refused(
+            "check", run.manifest, f"loader.classes={classes}", naming=['answer "bad"', "base's order", "tune=full"]
+        )
+    run.check(f"loader.classes={','.join(OLD)}")
+    run.check("loader.classes=good,bad,so so", "trainer.tune=full")

@@ -84,6 +84,22 @@ def test_a_branch_holds_out_what_its_parent_did(tmp_path):
         other.check(*keys, "loader.split_seed=8")
 
 
+def test_trained_weights_know_their_records_in_a_file_that_has_grown_or_is_sorted_anew(tmp_path):
+    records = numbered_records(100)
+    data = write_records(tmp_path / "rows.jsonl", records)
+    parent = Run(tmp_path, loader__data=data, run__steps=1).run("loader.split=80/20")
+    fresh = numbered_records(101)[1:]
+    files = {"sorted": records[::-1], "grown": records + fresh, "new": fresh + records[:2]}
+    keys = {name: f"loader.data={write_records(tmp_path / f'{name}.jsonl', each)}" for name, each in files.items()}
+    for weights in (parent.folder, parent.checkpoint(1)):
+        child = Run(tmp_path, "child", run__model=weights, run__tokenizer=None, loader__split="80/20")
+        for name in ("sorted", "grown"):
+            refused("check", child.manifest, keys[name], naming=["were trained on", "`loader.split_seed=1`"])
+    refused("eval", parent.folder, keys["sorted"], "loader.split=80/20", naming=["were trained on"])
+    child.check(keys["grown"], "loader.split_seed=1"), child.check(keys["grown"], "loader.split=")
+    child.check(keys["new"])
+
+
 def test_a_test_file_does_not_cost_a_branch_its_parents_split(tmp_path):
     data, test = (write_records(tmp_path / f"{count}.jsonl", numbered_records(count)) for count in (40, 5))
     parent = Run(tmp_path, loader__data=data, run__steps=1).run("loader.split=70/20/10")

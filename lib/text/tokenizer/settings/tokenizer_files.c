@@ -1,6 +1,7 @@
 /* The files that make AutoTokenizer give a tokenizer's ids. */
 #include "formats/model_file.h"
 #include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/token_marks.h"
 
 text_list tokenizer_file_names(const tokenizer *self) {
     static const char *const usual[] = {TOKENIZER_COMPANIONS};
@@ -78,12 +79,11 @@ bool tokenizer_can_pad_with(const tokenizer *self, int32_t id) {
 /* transformers reads a classifier at the last token that is not the config's padding, and counts positions from the
  * start of the padded row. Without a token to pad with, it refuses a batch. */
 static void settle_classifier(const tokenizer *self, const tokenizer_use *use, json_t *config) {
-    static const char *const sides[] = {"padding_side", "truncation_side"};
     const text_slice pad = token_name(self, tokenizer_can_pad_with(self, use->pad_id) ? use->pad_id : -1);
     if (!pad.text || companion_named_id(self, config, "pad_token") != use->pad_id)
         json_object_set_new(config, "pad_token", pad.text ? json_stringn(pad.text, pad.size) : json_null());
-    for (size_t i = 0; i < COUNT(sides); i++)
-        json_object_set_new(config, sides[i], json_string("right"));
+    json_object_set_new(config, "padding_side", json_string("right"));
+    json_object_set_new(config, "truncation_side", json_string(token_cut_of(self).keeps_end ? "left" : "right"));
     json_object_set_new(config, "model_max_length", json_integer(use->classified_tokens));
 }
 

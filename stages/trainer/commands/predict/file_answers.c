@@ -31,7 +31,7 @@ static bool queue_request(text_queue *queue, const json_t *request, error *err) 
                : text_queue_add(queue, text_in(request, "text"), text_in(request, "pair"), err);
 }
 
-/* The reply; or NULL if the model cannot be loaded. */
+/* The reply; or NULL if the model cannot be loaded, or cannot read such text. */
 static json_t *answer_list(text_queue *queue, const answer_rules *rules, const json_t *requests, error *err) {
     gathered_answers answers = {rules, json_array()};
     queue->take = gather;
@@ -39,10 +39,11 @@ static json_t *answer_list(text_queue *queue, const answer_rules *rules, const j
     size_t index = 0;
     while (index < json_array_size(requests) && queue_request(queue, json_array_get(requests, index), err))
         index++;
-    if (index == json_array_size(requests))
+    const bool answers_all = index == json_array_size(requests) && text_queue_check(queue, err);
+    if (answers_all)
         text_queue_flush(queue);
     queue->context = NULL;
-    if (index == json_array_size(requests))
+    if (answers_all)
         return answers.list;
     json_decref(answers.list);
     return queue->has_failed ? NULL : json_build("{sI so}", "index", (int64_t)index, "cause", json_text(err->text));

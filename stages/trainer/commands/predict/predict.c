@@ -3,6 +3,7 @@
 #include "file_answers.h"
 #include "formats/run/run_keys.h"
 #include "stages/trainer/commands/stdin_lines.h"
+#include "text/tokenizer/unknown_tokens.h"
 
 typedef struct {
     const char *text, *prompt, *pair, *input, *out;
@@ -11,6 +12,7 @@ typedef struct {
     int64_t most_tokens, top;
     double threshold;
     bool pairs, json, verbatim;
+    double max_unknown;
     session_settings session;
 } predict_settings;
 
@@ -43,6 +45,8 @@ static const option options[] = {
      .help =
          "A longer text is cut, as is one over the model's limit. Unless set, it is the length that the classifier was "
          "trained at."},
+    {"max-unknown", AT(max_unknown), .fallback = USUAL_MAX_UNKNOWN, .max = 1,
+     .help = "It stops if the tokenizer does not know more than this share of the tokens."},
     {"top", AT(top), .min = 1, .help = "How many labels to give, the likeliest first; 1 unless set."},
     {"threshold", AT(threshold), .max = 1,
      .help = "Where a text has several labels, it gets those whose probability is above this; 0.5 unless set."},
@@ -116,6 +120,8 @@ static bool queue_line(const char *text, size_t size, error *err) {
 }
 
 static bool answer_queued(error *err) {
+    if (!text_queue_check(&queue, err))
+        return false;
     text_queue_flush(&queue);
     return flush_output(err);
 }
@@ -191,6 +197,7 @@ static bool predict_texts(const char *typed, int *exit_code, error *err) {
         return false;
     queue.most_tokens = MIN(settings.most_tokens == OPTION_UNSET ? trained_length() : settings.most_tokens,
                             inference_context(&session.model));
+    queue.max_unknown = settings.max_unknown;
     queue.take = print_answer;
     session.model.takes_batches = !settings.text;
     if (!settings.input)

@@ -1,8 +1,33 @@
 #include "text_queue.h"
 
 #include "text/tokenizer/token_marks.h"
+#include "text/tokenizer/unknown_tokens.h"
 
 enum { USUAL_TEXT_TOKENS = 2048, MOST_WAITING = 1 << 16 };
+
+/* One emoji is a large share of a short text, so a few tokens are refused only if most of them are unknown. */
+bool text_queue_check(text_queue *self, error *err) {
+    const int64_t few_tokens = 256;
+    const double share = (double)self->unknown_tokens / (double)MAX(self->tokens, 1);
+    if (share <= self->max_unknown || (self->tokens < few_tokens && 2 * self->unknown_tokens <= self->text_tokens))
+        return true;
+    self->has_failed = true;
+    return fail(err, ERR_INPUT,
+                "%.0f%% of the tokens are unknown to the model's tokenizer, so its answers would say nothing of the "
+                "text. Use a model that knows the language, or pass --max-unknown 1",
+                100 * share);
+}
+
+static void count_tokens(text_queue *self) {
+    const tokenizer *words = self->session->tokenizer;
+    const int32_t unknown_id = tokenizer_unknown_id(words);
+    const token_cut around = token_cut_of(words);
+    const int64_t count = (int64_t)self->row.ids.count;
+    EACH (id, &self->row.ids)
+        self->unknown_tokens += *id == unknown_id;
+    self->tokens += count;
+    self->text_tokens += MAX(count - around.closing_count - (around.begin_id >= 0), 0);
+}
 
 void text_queue_flush(text_queue *self) {
     inference *asked = &self->session->model;
@@ -47,8 +72,11 @@ static bool make_room(text_queue *self, int64_t count, error *err) {
     if (!asked->model && !text_queue_load(self, err))
         return false;
     if (count > asked->most_ids ||
-        !inference_pass_fits(asked, (int64_t)self->starts.count + 1, (int64_t)self->ids.count + count))
+        !inference_pass_fits(asked, (int64_t)self->starts.count + 1, (int64_t)self->ids.count + count)) {
+        if (!text_queue_check(self, err))
+            return false;
         text_queue_flush(self);
+    }
     return inference_make_room(asked, count, err);
 }
 
@@ -69,6 +97,7 @@ static bool add_row(text_queue *self, error *err) {
         return false;
     if ((self->has_failed = !make_room(self, (int64_t)row->ids.count, err)))
         return false;
+    count_tokens(self);
     self->cut += row->dropped > 0;
     PUSH(&self->starts, (int32_t)self->ids.count);
     PUSH(&self->is_blank, false);
@@ -85,8 +114,8 @@ bool text_queue_add(text_queue *self, text_slice first, text_slice second, error
         return fail(err, ERR_INPUT, "the text is not valid UTF-8");
     if (!first.size && !second.size)
         return fail(err, ERR_INPUT, "the text is empty");
-    const char *side = json_string_value(tokenizer_setting(self->session->tokenizer, "truncation_side"));
-    const token_limit limit = {(size_t)self->most_tokens, .keeps_end = text_equal(side, "left")};
+    const token_limit limit = {(size_t)self->most_tokens,
+                               .keeps_end = token_cut_of(self->session->tokenizer).keeps_end};
     return token_encode_row(self->session->encoder, first, second, limit, &self->row, err) && check_types(self, err) &&
            add_row(self, err);
 }
@@ -105,8 +134,7 @@ static void cut_ids(text_queue *self) {
     for (size_t i = 0; i < row->ids.count; i++)
         marks[i] = token_marked(ids[i], has_types ? marks[i] : 0, TOKEN_SPECIAL);
     token_marks_find_pair(words, ids, marks, row->ids.count);
-    token_marks_cut(ids, marks, (int64_t)row->ids.count, self->most_tokens,
-                    (int64_t)tokenizer_closing_ids(words)->count);
+    token_marks_cut(ids, marks, (int64_t)row->ids.count, self->most_tokens, token_cut_of(words));
     row->dropped = row->ids.count - (size_t)self->most_tokens;
     row->ids.count = row->types.count = (size_t)self->most_tokens;
     for (size_t i = 0; i < row->ids.count; i++)
