@@ -1,6 +1,7 @@
 """Compute capability 7.5, as the host runner acts it: no bf16, and 64 KiB of shared memory."""
 
 import json
+import re
 
 import pytest
 
@@ -59,3 +60,12 @@ def test_doctor_passes_without_bf16():
     report = json.loads(gradpipe("doctor", "--json").stdout)
     gpu = next(each for each in report["devices"] if "sm_75" in each["summary"])
     assert [each["precision"] for each in gpu["precisions"]] == ["fp32", "fp16"]
+
+
+def test_a_run_that_does_not_fit_is_offered_fp16(tmp_path):
+    run = Run(tmp_path, loader__batch=1, loader__seq_len=64, trainer__recompute="false", trainer__offload="none")
+    keys = ["run.device=cuda", "trainer.precision=fp32"]
+    needed = gradpipe("run", run.manifest, *keys, "trainer.device_memory=1M", code=2).stderr
+    limit = int(re.search(r"\((\d+) bytes\)", needed)[1]) - 1024
+    errors = gradpipe("run", run.manifest, *keys, f"trainer.device_memory={limit}", code=2).stderr
+    assert "trainer.precision=fp16" in errors and "bf16" not in errors

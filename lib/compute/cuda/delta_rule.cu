@@ -211,6 +211,8 @@ template <class T, bool BACKWARD> struct scan {
 };
 
 template <class T, bool BACKWARD> __global__ void __launch_bounds__(THREADS) scan_kernel(const call<T> c) {
+    if (on_turing() != FOR_TURING<T>) /* never launched, and it could spill */
+        return;
     auto &s = shared_as<scan_shared<T>>();
     const int record = static_cast<int>(blockIdx.x);
     const int chunks = (c.offsets[record + 1] - c.offsets[record] + CHUNK<T> - 1) / CHUNK<T>;

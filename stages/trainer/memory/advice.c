@@ -129,15 +129,17 @@ static void offer_quantized(advice *self, plan_inputs inputs, const char *keys, 
     offer_variant(self, inputs, keys, pass_keys, with_layouts);
 }
 
-/* Offers bf16, adamw8bit, a 4-bit base and LoRA. If nothing milder fits, each comes with the layout that it needs. */
+/* Offers 16 bits, adamw8bit, a 4-bit base and LoRA. If nothing milder fits, each comes with the layout that it needs.
+ */
 static void offer_other_maths(advice *self, plan_inputs inputs, const char *pass_keys) {
     const size_t milder = self->text.count;
     const bool may_narrow =
         self->where->device->traits.stores_narrow_activations && !precision_is_mixed(inputs.device.precision);
     plan_inputs narrow = inputs;
-    narrow.device.precision = precision_of(PRECISION_BF16);
+    narrow.device.precision = precision_of(self->where->device->traits.lacks_bf16 ? PRECISION_FP16 : PRECISION_BF16);
+    const file_path narrow_key = path_format("trainer.precision=%s", precision_name(narrow.device.precision));
     if (may_narrow)
-        offer_variant(self, narrow, "trainer.precision=bf16", pass_keys, !milder);
+        offer_variant(self, narrow, narrow_key.text, pass_keys, !milder);
     offer_narrow_moments(self, inputs, pass_keys, !milder);
     if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE) {
         offer_quantized(self, inputs, "trainer.quantize=nf4", pass_keys, !milder);
@@ -149,7 +151,7 @@ static void offer_other_maths(advice *self, plan_inputs inputs, const char *pass
     narrow.tuning = inputs.tuning;
     offer_variant(self, inputs, "trainer.tune=lora", pass_keys, !milder);
     if (may_narrow && !self->text.count)
-        offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", pass_keys, true);
+        offer_variant(self, narrow, path_format("trainer.tune=lora %s", narrow_key.text).text, pass_keys, true);
     if (!self->text.count)
         offer_quantized(self, inputs, "trainer.tune=lora trainer.quantize=nf4", pass_keys, true);
 }

@@ -121,11 +121,7 @@ DEVICE pack<4> four_elements(const tiling &t, const distant_tile<float> &tile, i
     return four;
 }
 
-/* The warp's 16 rows of a tile, from column p on, as the left operand of tensor_product. */
-template <class T> DEVICE void load_left(uint32_t (&out)[4], const tiling &t, const T *tile, int p) {
-    load_matrices<false>(out, tile + (warp_first_row() + lane() % 16) * t.pitch + lane() / 16 * 8 + p);
-}
-
+/* What load_matrices would give of the warp's 16 rows, from column p on. */
 template <class T> DEVICE void load_left(uint32_t (&out)[4], const tiling &t, const distant_tile<T> &tile, int p) {
     EACH_OF (4) {
         const int row = warp_first_row() + fragment_row(i % 2 * 2), column = p + fragment_column(i / 2, 0);
@@ -151,11 +147,16 @@ DEVICE fragment<COLUMNS> dot_products(const tiling &t, Tile own, const T *other)
             }
         }
     } else {
+        if constexpr (std::is_pointer_v<Tile>)
+            own += (warp_first_row() + lane() % 16) * t.pitch + lane() / 16 * 8;
         other += (lane() % 8 + lane() / 16 * 8) * t.pitch + lane() / 8 % 2 * 8;
 #pragma unroll(COMPILING_FOR_TURING ? 1 : 2)
         for (int p = t.left; p < t.right; p += 16) {
             uint32_t a[4], b[4];
-            load_left(a, t, own, p);
+            if constexpr (std::is_pointer_v<Tile>)
+                load_matrices<false>(a, own + p);
+            else
+                load_left(a, t, own, p);
             EACH_OF (COLUMNS / 16) {
                 load_matrices<false>(b, other + 16 * i * t.pitch + p);
                 tensor_product<T>(sums.at[2 * i], a, b[0], b[1]);
@@ -278,7 +279,9 @@ struct owned {
         const int offset = a.offsets[record];
         start = offset;
         length = a.offsets[record + 1] - offset;
-        first = (slot - (offset >> t.row_bits) - record) * block_rows();
+        /* offsets[0] is 0. A compiler that knows the low bits of `first` keeps more in registers, and wide teams spill.
+         */
+        first = a.offsets[0] + (slot - (offset >> t.row_bits) - record) * block_rows();
         warp_first = first + warp_first_row();
     }
 
