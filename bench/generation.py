@@ -30,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 class Gradpipe:
     """`generate --input -`, which stays open. No prompt starts as another does, so its cache saves it nothing."""
 
-    def __init__(self, program: Path, model: Path, scratch: Path) -> None:
+    def __init__(self, program: Path, model: Path, scratch: Path, precision: str) -> None:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         for each in model.iterdir():
             if each.name != "generation_config.json":
@@ -39,6 +39,7 @@ class Gradpipe:
         settings = {"do_sample": False, "eos_token_id": end, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         (folder / "generation_config.json").write_text(json.dumps(settings))
         command = [str(program), "generate", str(folder), "--input", "-", "--json", "--device", "cpu"]
+        command += ["--precision", precision]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.answers: Prompts = []
 
@@ -59,13 +60,13 @@ class Transformers:
         self.model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self.answers: Prompts = []
 
-    def __call__(self, prompts: Prompts, tokens: int = NEW_TOKENS) -> float:
+    def __call__(self, prompts: Prompts) -> float:
         import torch
 
         longest = max(map(len, prompts))
         ids = torch.tensor([[0] * (longest - len(each)) + each for each in prompts])
         mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts])
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         start = time.perf_counter()
         with torch.inference_mode():
             made = self.model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
@@ -89,26 +90,21 @@ def export_files(program: Path, model: Path, scratch: Path) -> dict[str, Path]:
     return files
 
 
-def race_work(name: str, ours: Gradpipe, peers: dict[str, dict[str, Contestant]], turns: int) -> None:
-    """A peer's variants all take the first turn, and the fastest goes on."""
-    draw, lengths = random.Random(name), WORKS[name]
-    times: dict[str, list[float]] = {}
-    for turn in range(turns):
-        prompts = [[draw.randrange(100, 20000) for _ in range(length)] for length in lengths]
-        times.setdefault("gradpipe", []).append(ours(prompts))
-        for peer, variants in peers.items():
-            found = {kind: variant(prompts) for kind, variant in variants.items()}
-            exact = variants.get("float32")
-            if turn == 0 and isinstance(exact, Transformers):
-                same = sum(a == b for a, b in zip(ours.answers, exact.answers, strict=True))
-                print(f"\ngenerating, {name}: {same} of {len(prompts)} answers have the ids of transformers in float32")
-            best = min(found, key=found.__getitem__)
-            peers[peer] = {best: variants[best]}
-            times.setdefault(f"{peer}, {best}", []).append(found[best])
+def take_turns(work: str, contestants: dict[str, Contestant], turns: int) -> dict[str, list[float]]:
+    draw = random.Random(work)
+    times: dict[str, list[float]] = {who: [] for who in contestants}
+    for _ in range(turns):
+        prompts = [[draw.randrange(100, 20000) for _ in range(length)] for length in WORKS[work]]
+        for who, contestant in contestants.items():
+            times[who].append(contestant(prompts))
+    return times
+
+
+def report(times: dict[str, list[float]], tokens: int) -> None:
     for who, seconds in times.items():
         ratio = statistics.median(theirs / own for theirs, own in zip(seconds, times["gradpipe"], strict=True))
-        speed = len(lengths) * NEW_TOKENS / statistics.median(seconds)
-        print(f"  {who:<26}{speed:>8.1f} tokens/s" + f", and gradpipe {ratio:.2f} times that" * (who != "gradpipe"))
+        against = "" if who == "gradpipe" else f"; gradpipe in fp32 makes {ratio:.2f} times as many"
+        print(f"  {who:<26}{tokens / statistics.median(seconds):>8.1f} tokens/s{against}")
 
 
 def race_to_first_token(program: Path, model: Path, programs: Path, files: dict[str, Path]) -> None:
@@ -138,16 +134,19 @@ def race(build: Path, scratch: Path, model: Path, llama_cpp: Path | None, turns:
     if not files:
         print(f"\ngenerating: without llama.cpp, since {programs} is not here")
     race_to_first_token(program, model, programs, files)
-    ours, theirs = (
-        Gradpipe(program, model, scratch),
-        {kind: Transformers(model, kind) for kind in ("float32", "bfloat16")},
-    )
-    with ours.process:
-        ours([[1, 2, 3]])
-        for each in theirs.values():
-            each([[1, 2, 3]], 2)
+    ours, rounded = (Gradpipe(program, model, scratch, precision) for precision in ("fp32", "bf16"))
+    exact, narrow = (Transformers(model, dtype) for dtype in ("float32", "bfloat16"))
+    with ours.process, rounded.process:
+        for each in (ours, rounded, exact, narrow):
+            each([[1, 2, 3]])
         for name in WORKS:
-            peers: dict[str, dict[str, Contestant]] = {"transformers": {**theirs}}
-            if files:
-                peers["llama.cpp"] = {kind: partial(run_llama_batch, programs, file) for kind, file in files.items()}
-            race_work(name, ours, peers, turns)
+            peers: dict[str, Contestant] = {
+                "gradpipe, bf16": rounded,
+                "transformers, float32": exact,
+                "transformers, bfloat16": narrow,
+            }
+            peers |= {f"llama.cpp, {kind}": partial(run_llama_batch, programs, file) for kind, file in files.items()}
+            times = take_turns(name, {"gradpipe": ours, **peers}, turns)
+            same = sum(a == b for a, b in zip(ours.answers, exact.answers, strict=True))
+            print(f"\ngenerating, {name}: {same} of {len(ours.answers)} have the ids of transformers in float32")
+            report(times, len(WORKS[name]) * NEW_TOKENS)

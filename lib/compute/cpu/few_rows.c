@@ -17,17 +17,29 @@ typedef struct {
     bool pairs;
 } layer;
 
-/* Adds a layer's sums for `count` columns of a row to the result, as multiply_strip does. */
-static inline void add_sums(const layer *of, int64_t row, const float *sums, int64_t count) {
+/* Adds a layer's sums for `count` columns of some rows to the result, as multiply_strip does. */
+INLINE void add_sums(const layer *of, int64_t top, int64_t rows, const float *sums, int64_t sums_stride,
+                     int64_t count) {
     const matmul_args *args = of->args;
-    const int64_t at = row * args->out_stride + of->column;
+    const int64_t stride = args->out_stride, column = of->column;
     const float *addend = of->first ? args->out : args->addend, *bias = of->first ? NULL : args->bias;
-    LANEWISE(count, {
-        vec sum = vec_load(sums + i, n) * args->factor;
-        if (addend)
-            sum += vec_load(addend + at + i, n);
-        vec_store((float *)args->out + at + i, bias ? sum + vec_load(bias + of->column + i, n) : sum, n);
-    });
+    const float factor = args->factor;
+    float *out = args->out;
+    for (int64_t at = top * stride + column; rows > 0; rows--, at += stride, sums += sums_stride) {
+        LANEWISE(count, {
+            vec sum = vec_load(sums + i, n) * factor;
+            if (addend)
+                sum += vec_load(addend + at + i, n);
+            vec_store(out + at + i, bias ? sum + vec_load(bias + column + i, n) : sum, n);
+        });
+    }
+}
+
+static void add_tile(const layer *of, int64_t top, int64_t rows, const float *sums) {
+    if (of->column + TILE_COLUMNS <= of->args->n)
+        add_sums(of, top, rows, sums, TILE_COLUMNS, TILE_COLUMNS);
+    else
+        add_sums(of, top, rows, sums, TILE_COLUMNS, of->args->n - of->column);
 }
 
 /* ---- A transposed b: each column's weights lie together ---- */
@@ -170,7 +182,7 @@ static void multiply_pairs(tile_job job, int64_t rows, fetcher *ahead) {
 
 static void multiply_layer(const layer *of, float *panel, fetcher *ahead) {
     const matmul_args *args = of->args;
-    const int64_t tiles = divide_up(args->m, TILE_ROWS), columns = MIN(TILE_COLUMNS, args->n - of->column);
+    const int64_t tiles = divide_up(args->m, TILE_ROWS);
     const int64_t piece = tiles == 1 && !of->pairs && dtype_is_float(args->b_type) ? PIECE_TERMS : of->depth;
     _Alignas(LINE_BYTES) float sums[TILE_ROWS * TILE_COLUMNS];
     const bool is_lone = args->m == 1 && args->b_type == DTYPE_BF16 && is_plain_panel(of);
@@ -181,16 +193,18 @@ static void multiply_layer(const layer *of, float *panel, fetcher *ahead) {
             rows = left > 1 ? (args->m - top) / left : args->m - top;
             const float *a = (const float *)args->a.data + top * args->a.stride + of->first + from;
             const tile_job job = {sums, a, packed, args->a.stride, terms, .starts = from == 0};
+            if (tiles > 1 && of->first == 0)
+                fetch_tile((float *)args->out + top * args->out_stride + of->column, args->out_stride);
             if (MAY_PAIR && of->pairs)
                 multiply_pairs(job, rows, ahead);
             else
                 multiply_rows(&job, rows, false, ahead);
-            for (int64_t row = 0; tiles > 1 && row < rows; row++)
-                add_sums(of, top + row, sums + row * TILE_COLUMNS, columns);
+            if (tiles > 1)
+                add_tile(of, top, rows, sums);
         }
     }
-    for (int64_t row = 0; tiles == 1 && row < args->m; row++)
-        add_sums(of, row, sums + row * TILE_COLUMNS, columns);
+    if (tiles == 1)
+        add_tile(of, 0, args->m, sums);
 }
 
 static const char *column_start(const matmul_args *args, int64_t column) {
@@ -269,8 +283,7 @@ static void multiply_bands(layer each, int64_t end, float *sums) {
                 sum_band(&each, DTYPE_BF16, columns, sums);
             else
                 sum_band(&each, DTYPE_F16, columns, sums);
-            for (int64_t row = 0; row < args->m; row++)
-                add_sums(&each, row, sums + row * BAND_COLUMNS, columns);
+            add_sums(&each, 0, args->m, sums, BAND_COLUMNS, columns);
         }
     }
 }

@@ -16,6 +16,7 @@ typedef struct {
     const char *keys;
     adapter_kind adapter;
     bool has_delta_rule; /* which trains in chunks, and generates token by token */
+    bool has_dora;
 } family;
 
 #define GROUPED "\"num_key_value_heads\": 2, \"head_dim\": 8, "
@@ -30,6 +31,7 @@ static const family *const families[] = {
     &windowed,
     &qwen3_5,
     &(family){"\"model_type\": \"llama\", \"num_key_value_heads\": 1, \"head_dim\": 32", .adapter = ADAPTER_LORA},
+    &(family){GROUPED "\"model_type\": \"qwen3\"", ADAPTER_LORA, .has_dora = true},
     &(family){"\"model_type\": \"gpt2\"", .adapter = ADAPTER_PROMPT},
     &(family){"\"model_type\": \"bloom\"", .adapter = ADAPTER_DEEP_PROMPT},
     &(family){GROUPED "\"model_type\": \"gemma2\", \"sliding_window\": 40, \"attn_logit_softcapping\": 2,"
@@ -74,8 +76,8 @@ static model_architecture architecture_of(const family *kind) {
 static model *model_on(const model_architecture *architecture, const family *kind, device_settings settings,
                        model_layout layout) {
     static char *all_linear[] = {ADAPTER_ALL_LINEAR};
-    const model_tuning tuning = {
-        .adapter = {kind->adapter, .rank = 2, .alpha = 3, .targets = {all_linear, 1, 1}, .prompt_rows = PROMPT_ROWS}};
+    const model_tuning tuning = {.adapter = {kind->adapter, .dora = kind->has_dora, .rank = 2, .alpha = 3,
+                                             .targets = {all_linear, 1, 1}, .prompt_rows = PROMPT_ROWS}};
     device *on;
     error err;
     CHECK(device_open(settings, &on, &err));
