@@ -196,6 +196,40 @@ TEST(a_sequence_has_the_same_logits_whatever_it_is_batched_with) {
     }
 }
 
+static void check_random_crowd(model *of, uint64_t seed) {
+    enum { COUNT = 10 };
+#define PICK(site, count) ((int64_t)(random_bits(seed, site) % (count)))
+    generator *engine = generator_new(&(generator_settings){of, CONTEXT, .most_sequences = 1 + PICK(0, 8),
+                                                            .pass_tokens = 1 + PICK(1, 90),
+                                                            .cache_bytes = 1 + PICK(2, 3) * PICK(3, 60000)});
+    answer alone[COUNT], together[COUNT];
+    for (uint64_t tag = 0; tag < COUNT; tag++) {
+        alone[tag] = together[tag] = prompt_of(1 + PICK(10 + tag, CONTEXT), PICK(30 + tag, 150), tag % 4);
+        answer_together((generator_settings){of, .most_sequences = 1}, alone, (int64_t)tag, (int64_t)tag + 1);
+        submit(engine, request_for(&together[tag], (int64_t)tag));
+        for (int64_t steps = PICK(50 + tag, 4); steps > 0; steps--)
+            step(engine, together);
+    }
+    const int64_t cancelled = PICK(4, COUNT);
+#undef PICK
+    generator_cancel(engine, cancelled);
+    finish(engine, together);
+    for (int64_t tag = 0; tag < COUNT; tag++)
+        assert_true(tag == cancelled || answers_agree(&alone[tag], &together[tag], 0));
+    generator_free(engine);
+}
+
+TEST(so_it_has_under_any_sizes_and_arrivals) {
+    for (size_t i = 0; i < COUNT(families); i++) {
+        model_architecture architecture = architecture_of(families[i]);
+        model *of = model_on(&architecture, families[i], (device_settings){"auto", .threads = 1}, (model_layout){0});
+        for (uint64_t round = 0; round < 2; round++)
+            check_random_crowd(of, round * COUNT(families) + i);
+        model_close(of);
+        architecture_free(&architecture);
+    }
+}
+
 /* Of the last of `count` ids, from a training pass over all of them. */
 static double trained_log_probability(model *of, const int32_t *ids, int32_t count) {
     const int64_t tokens = CONTEXT + PROMPT_ROWS;
@@ -465,6 +499,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(split_and_sharded_models_generate_as_a_whole_one), /* it forks, so before any thread starts */
         cmocka_unit_test(a_sequence_has_the_same_logits_whatever_it_is_batched_with),
+        cmocka_unit_test(so_it_has_under_any_sizes_and_arrivals),
         cmocka_unit_test(log_probabilities_have_the_bits_of_a_training_pass),
         cmocka_unit_test(a_common_prompt_is_read_once),
         cmocka_unit_test(a_lenders_weights_may_change_between_requests),
