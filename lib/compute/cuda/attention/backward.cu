@@ -129,7 +129,7 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
     const attention_grad_args &g;
     const tiling &t;
     const grad_plan &plan;
-    const owned own;
+    const owned &own;
     const int first_head;
     const head_columns at; /* of that head */
 
@@ -359,7 +359,11 @@ __global__ void __launch_bounds__(MOST_GRAD_WARPS *WARP)
     if (threadIdx.x == 0 && t.leads_team())
         ticket = atomicAdd(plan.tickets + blockIdx.z, 1);
     __syncthreads();
-    const owned own(g.forward, t, plan.slots - 1 - ticket % plan.slots);
+    __shared__ owned of_warps[MOST_GRAD_WARPS]; /* in registers it would spill, from sm_90 on */
+    owned &own = of_warps[(threadIdx.y * blockDim.x + threadIdx.x) / WARP];
+    if (lane() == 0)
+        own = owned(g.forward, t, plan.slots - 1 - ticket % plan.slots);
+    __syncthreads();
     if (own.first >= own.length)
         return;
     const int head = ticket / plan.slots * plan.heads_together;

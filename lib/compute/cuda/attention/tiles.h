@@ -267,6 +267,8 @@ struct owned {
     int length;
     int first, warp_first; /* positions in the record; past its end in a spare slot */
 
+    owned() = default;
+
     DEVICE owned(const attention_args &a, const tiling &t, int slot) {
         int record = 0;
         for (int beyond = static_cast<int>(a.shape.records); beyond - record > 1;) {
