@@ -27,13 +27,45 @@ struct reward {
 
 /* ---- Built in ---- */
 
+/* Chinese, Japanese, Thai and others put no spaces between words, and Korean joins its particles to them. */
+static bool is_in_spaced_word(int32_t code) {
+    static const code_range unspaced[] = {{0xe00, 0x109f},  {0x1780, 0x17ff}, {0x2e80, 0xd7ff},
+                                          {0xf900, 0xfaff}, {0xff66, 0xff9f}, {0x20000, 0x3ffff}};
+    return (unicode_classes[code] & (UNICODE_LETTER | UNICODE_NUMBER | UNICODE_MARK)) &&
+           !unicode_is_within(code, unspaced, COUNT(unspaced));
+}
+
+static bool is_digit_at(text_slice text, size_t at) {
+    return at < text.size && text.text[at] >= '0' && text.text[at] <= '9';
+}
+
+/* Whether the byte is the point, the comma or the like within a number, or else its sign. */
+static bool joins_number(text_slice text, size_t at) {
+    if (!is_digit_at(text, at + 1))
+        return false;
+    const char mark = text.text[at];
+    if (is_digit_at(text, at - 1))
+        return mark && strchr(".,/:^", mark);
+    return (mark == '-' || mark == '.') && (!at || strchr(" \n($=", text.text[at - 1]));
+}
+
+static bool is_boundary(text_slice text, size_t at) {
+    return !at || at == text.size ||
+           !((is_in_spaced_word(unicode_before(text.text, at)) && is_in_spaced_word(unicode_at(text.text, at))) ||
+             joins_number(text, at - 1) || (is_digit_at(text, at - 1) && joins_number(text, at)));
+}
+
 static bool contains(text_slice completion, text_slice answer) {
-    return completion.size && memmem(completion.text, completion.size, answer.text, answer.size);
+    for (size_t at = 0; at < completion.size; at++)
+        if (slice_has_at(completion, at, answer) && is_boundary(completion, at) &&
+            is_boundary(completion, at + answer.size))
+            return true;
+    return false;
 }
 
 static bool ends_in_same_number(text_slice completion, text_slice answer) {
-    char *given = last_number_of(completion), *wanted = last_number_of(answer);
-    const bool is_same = text_equal(given, wanted);
+    char *given = last_number_of(completion), *wanted = only_number_of(answer);
+    const bool is_same = given && text_equal(given, wanted);
     free(given), free(wanted);
     return is_same;
 }
@@ -84,7 +116,19 @@ static bool search(const reward *self, text_slice text, reward_value *out, error
 
 /* ---- A program ---- */
 
+/* A number as bc or printf writes it, such as .5 or +1, which is no JSON. */
+static bool read_decimal(const buffer *printed, double *out) {
+    char *text = text_trimmed(printed->items, printed->count), *end;
+    *out = strtod(text, &end);
+    const bool ok = *text && !*end && !text[strspn(text, "0123456789+-.eE")] && isfinite(*out) &&
+                    strlen(printed->items) == printed->count;
+    free(text);
+    return ok;
+}
+
 static bool read_value(const buffer *printed, reward_value *out, error *err) {
+    if (read_decimal(printed, &out->total))
+        return true;
     json_t *value = json_loadb(printed->items, printed->count,
                                JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES, NULL),
            *part;
@@ -151,14 +195,34 @@ void reward_free(reward *self) {
     free(self);
 }
 
-bool reward_check_answer(const reward *self, text_slice answer, error *err) {
+static size_t count_answers(const json_t *answer) {
+    return MAX(json_array_size(answer), (size_t)1);
+}
+
+static text_slice answer_at(const json_t *answer, size_t index) {
+    const json_t *text = json_is_array(answer) ? json_array_get(answer, index) : answer;
+    return conclusion_of((text_slice){json_string_value(text), json_string_length(text)});
+}
+
+bool reward_check_answer(const reward *self, const json_t *answer, error *err) {
     if (!self->rule || !self->rule->needs_answer)
         return true;
-    const text_slice wanted = conclusion_of(answer);
-    if (!wanted.size)
+    text_slice shown = {0};
+    for (size_t i = 0; i < count_answers(answer); i++) {
+        const text_slice wanted = answer_at(answer, i);
+        char *number = only_number_of(wanted);
+        const bool is_usable = self->rule->passes == ends_in_same_number ? number != NULL : wanted.size > 0;
+        free(number);
+        if (is_usable)
+            return true;
+        shown = shown.size ? shown : wanted;
+    }
+    if (!shown.size)
         return fail(err, ERR_INPUT, "the record has no answer, which the score %s needs", self->rule->name);
-    return self->rule->passes(wanted, wanted) ||
-           fail(err, ERR_INPUT, "the record's answer has no number, which the score %s needs", self->rule->name);
+    return fail(err, ERR_INPUT,
+                "the record's answer has no number that stands alone or after ####, which the score %s needs; "
+                "loader.response_field names another field, and `exact` compares texts. The answer is \"%.*s\"",
+                self->rule->name, SHOWN(shown));
 }
 
 bool reward_score(const reward *self, const reward_sample *sample, reward_value *out, error *err) {
@@ -166,7 +230,13 @@ bool reward_score(const reward *self, const reward_sample *sample, reward_value 
     if (!reward_check_answer(self, sample->answer, err))
         return false;
     if (self->rule) {
-        out->total = self->rule->passes(conclusion_of(sample->completion), conclusion_of(sample->answer));
+        bool passes = false;
+        for (size_t i = 0; i < count_answers(sample->answer); i++) {
+            const text_slice wanted = answer_at(sample->answer, i);
+            passes |= (wanted.size || !self->rule->needs_answer) &&
+                      self->rule->passes(conclusion_of(sample->completion), wanted);
+        }
+        out->total = passes;
         return true;
     }
     if (self->regex ? search(self, conclusion_of(sample->completion), out, err) : ask_program(self, sample, out, err))

@@ -24,13 +24,14 @@ typedef struct {
 bool reward_open(const reward_settings *settings, reward **out, error *err);
 void reward_free(reward *self);
 
-/* Refuses a record's answer that the score could never be measured against. `answer.text` is NULL if the record has
- * none. This needs no completion, so a whole file can be checked before anything is generated. */
-bool reward_check_answer(const reward *self, text_slice answer, error *err);
+/* Refuses a record's answer that the score could never be measured against. `answer` is a text, a list of texts
+ * that are each right, or NULL. This needs no completion, so a whole file can be checked before anything is generated.
+ */
+bool reward_check_answer(const reward *self, const json_t *answer, error *err);
 
 typedef struct {
     const json_t *record; /* all its fields */
-    text_slice answer;    /* the record's own; its text is NULL if there is none */
+    const json_t *answer; /* the record's own, as above */
     text_slice completion;
 } reward_sample;
 

@@ -48,7 +48,7 @@ static text_slice slice_of_json(const json_t *text) {
 static bool check_line(scoring *self, json_t *line, error *err) {
     token_list ids = completer_ids_of(line);
     int64_t most = 0;
-    const bool ok = reward_check_answer(self->reward, slice_of_json(json_object_get(line, "answer")), err) &&
+    const bool ok = reward_check_answer(self->reward, json_object_get(line, "answer"), err) &&
                     completer_count_tokens(&self->completer, (completer_prompt){&ids, .is_chat = true}, &most, err);
     self->count++;
     self->longest = MAX(self->longest, (int64_t)ids.count + most);
@@ -66,8 +66,8 @@ static bool score_completion(const completion *made, void *context, error *err) 
     scoring *self = context;
     score_sums *sums = &self->sums;
     json_t *text = completion_text(self->session.tokenizer, &made->ids), *part;
-    const reward_sample sample = {json_object_get(made->note, "record"),
-                                  slice_of_json(json_object_get(made->note, "answer")), slice_of_json(text)};
+    const reward_sample sample = {json_object_get(made->note, "record"), json_object_get(made->note, "answer"),
+                                  slice_of_json(text)};
     reward_value value;
     const bool ok =
         made->fault ? fail(err, ERR_INPUT, "%s", made->fault) : reward_score(self->reward, &sample, &value, err);
