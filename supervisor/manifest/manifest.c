@@ -65,10 +65,22 @@ static const char *closing_quote(const char *open) {
     return close;
 }
 
+/* The same, if the quotes enclose the whole value. */
+static const char *enclosing_quote(const char *value) {
+    const char *close = *value == '"' ? closing_quote(value) : NULL;
+    return close && before_comment(close + 1) == strspn(close + 1, " \t") ? close : NULL;
+}
+
+/* Any other value that a # has cut short is found to be wrong, but the start of a sentence passes for a sentence. */
+static bool may_cut_prose(const char *key, const char *equals) {
+    return (text_equal(key, "sample_prompts") || text_equal(key, "sample_system")) && equals[before_comment(equals)] &&
+           !enclosing_quote(equals + 1 + strspn(equals + 1, " \t"));
+}
+
 /* Quotes around a whole value are dropped, and keep a # in it from starting a comment. */
 static char *read_value(const char *equals) {
-    const char *start = equals + 1 + strspn(equals + 1, " \t"), *close = *start == '"' ? closing_quote(start) : NULL;
-    if (!close || before_comment(close + 1) != strspn(close + 1, " \t"))
+    const char *start = equals + 1 + strspn(equals + 1, " \t"), *close = enclosing_quote(start);
+    if (!close)
         return text_trimmed(equals + 1, before_comment(equals) - 1);
     char *value = NEW_ARRAY(char, close - start), *to = value;
     for (const char *at = start + 1; at < close; at += *at == '"' ? 2 : 1)
@@ -108,13 +120,18 @@ static bool parse_entry(parser *p, const char *section, const char *line, error 
         return fail(err, ERR_INPUT, "expected `key = value`, not \"%.80s\"", line);
     char *key = text_trimmed(line, (size_t)(equals - line));
     const manifest_entry *earlier = manifest_find(p->manifest, section, key);
-    if (manifest_is_name(key) && !earlier) {
+    if (manifest_is_name(key) && !earlier && !may_cut_prose(key, equals)) {
         PUSH(&p->manifest->entries,
              (manifest_entry){text_copy(section), key, read_value(equals), text_copy(p->origin), .overridden = false});
         return true;
     }
     if (earlier)
         error_set(err, ERR_INPUT, "%s.%s is repeated; it was set at %s", section, key, earlier->origin);
+    else if (manifest_is_name(key))
+        error_set(err, ERR_INPUT,
+                  "%s.%s has a #, which may be text or start a comment; put the whole value in double quotes, with "
+                  "\"\" for a quote in it, or give the comment a line of its own",
+                  section, key);
     else
         error_set(err, ERR_INPUT, "\"%.80s\" cannot be a key, which has only letters, digits, _ and -", key);
     free(key);

@@ -293,7 +293,10 @@ static void add_passage(const json_t *text, const char *margin, size_t most_line
 
 static void add_sample(const json_t *record, buffer *out) {
     add_passage(json_object_get(record, "prompt"), VIEW_PROMPT_MARGIN, PROMPT_LINES, PROMPT_BYTES, out);
-    add_passage(json_object_get(record, "answer"), VIEW_ANSWER_MARGIN, ANSWER_LINES, ANSWER_BYTES, out);
+    if (!json_string_length(json_object_get(record, "answer")))
+        buffer_print(out, "\n  (no answer: the model stopped at once)");
+    else
+        add_passage(json_object_get(record, "answer"), VIEW_ANSWER_MARGIN, ANSWER_LINES, ANSWER_BYTES, out);
 }
 
 static void add_spike_records(const json_t *record, buffer *out) {

@@ -4,33 +4,43 @@
 
 enum { USUAL_TOKENS = 64, MOST_PROMPTS = 64 };
 
+#define SEPARATOR " | " /* with its spaces, since special tokens and code have bars too */
+
 #define AT(field) OPTION_AT(sample_settings, field)
 const option sample_options[] = {
     {"sample_prompts", AT(prompts), .resume = RESUME_FREE, .training_only = true,
-     .help = "Prompts whose greedy answers are recorded at each evaluation, with | between them, or as a JSON list. If "
+     .help = "Prompts whose greedy answers are recorded at each evaluation, as `a | b` with both spaces, or as a JSON "
+             "list. If "
              "the data has chats, each is what a user says; otherwise it is a text to continue."},
+    {"sample_system", AT(system), .resume = RESUME_FREE, .training_only = true,
+     .help = "The system's message before each of those prompts, if the data has chats."},
     {"sample_tokens", AT(tokens), .min = 1, .max = 1 << 16, .resume = RESUME_FREE, .training_only = true,
      .help = "The most tokens in such an answer; 64 unless set."},
     {0},
 };
 
 static bool is_json_list(const char *text) {
-    return *text == '[' && text[1 + strspn(text + 1, " ")] == '"';
+    const char *first = *text == '[' ? text + 1 + strspn(text + 1, " \t\n") : "";
+    return *first && strchr("\"'{[", *first);
 }
 
 /* A new list; NULL if it is JSON and invalid. */
 static json_t *list_prompts(const char *text) {
     if (is_json_list(text))
         return json_loads(text, 0, NULL);
-    text_list pieces = text_split(text, '|');
     json_t *list = json_array();
-    EACH (piece, &pieces)
-        json_array_append_new(list, json_text(*piece));
-    text_list_free(&pieces);
+    for (const char *end = text; end; text = end ? end + strlen(SEPARATOR) : NULL) {
+        end = strstr(text, SEPARATOR);
+        char *prompt = text_trimmed(text, end ? (size_t)(end - text) : strlen(text));
+        json_array_append_new(list, json_text(prompt));
+        free(prompt);
+    }
     return list;
 }
 
 bool samples_check(const sample_settings *settings, error *err) {
+    if (!settings->prompts && settings->system)
+        return fail_key(err, "sample_system", "needs trainer.sample_prompts; `trainer.sample_system=` unsets it");
     if (!settings->prompts)
         return settings->tokens == OPTION_UNSET ||
                fail_key(err, "sample_tokens", "needs trainer.sample_prompts; `trainer.sample_tokens=` unsets it");
@@ -42,14 +52,16 @@ bool samples_check(const sample_settings *settings, error *err) {
     json_decref(list);
     if (!are_texts)
         return fail_key(err, "sample_prompts",
-                        "must be texts with | between them, or a JSON list of texts, none empty");
+                        "must be texts with ` | ` between them, or a JSON list of texts, none empty");
     return count <= MOST_PROMPTS || fail_key(err, "sample_prompts", "takes up to %d prompts", MOST_PROMPTS);
 }
 
-static bool encode(const sample_reading *how, const chat_template *chat, const json_t *prompt, token_list *ids,
-                   error *err) {
+static bool encode(const sample_reading *how, const chat_template *chat, const char *system, const json_t *prompt,
+                   token_list *ids, error *err) {
     token_encoder *encoder = token_encoder_new(how->tokenizer);
     json_t *messages = json_build("[{ss sO}]", "role", "user", "content", prompt);
+    if (system)
+        json_array_insert_new(messages, 0, json_build("{ss so}", "role", "system", "content", json_text(system)));
     if (!chat && tokenizer_begin_id(how->tokenizer) >= 0)
         PUSH(ids, tokenizer_begin_id(how->tokenizer));
     const chat_input asked = {messages, .unix_seconds = CHAT_TRAINING_UNIX_SECONDS};
@@ -68,6 +80,8 @@ static bool encode(const sample_reading *how, const chat_template *chat, const j
 }
 
 bool samples_open(samples *self, const sample_settings *settings, sample_reading how, error *err) {
+    if (settings->system && !how.are_chats)
+        return fail_key(err, "sample_system", "is for chats, and the data has none");
     json_t *prompts = list_prompts(settings->prompts);
     const int64_t count = (int64_t)json_array_size(prompts);
     *self = (samples){.shape.count = count,
@@ -81,7 +95,7 @@ bool samples_open(samples *self, const sample_settings *settings, sample_reading
     if (chat)
         chat_add_stop_ids(chat, &self->rules.stop_ids);
     for (int64_t i = 0; ok && i < count; i++) {
-        ok = encode(&how, chat, json_array_get(prompts, (size_t)i), &self->ids[i], err) ||
+        ok = encode(&how, chat, settings->system, json_array_get(prompts, (size_t)i), &self->ids[i], err) ||
              wrap(err, "prompt %" PRId64, i + 1);
         self->shape.context =
             MAX(self->shape.context, MIN((int64_t)self->ids[i].count + self->most_tokens, how.context));

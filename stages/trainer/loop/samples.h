@@ -7,7 +7,7 @@
 #include "wire/stage.h"
 
 typedef struct {
-    const char *prompts;
+    const char *prompts, *system;
     int64_t tokens;
 } sample_settings;
 

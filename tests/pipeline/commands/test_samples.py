@@ -86,6 +86,14 @@ def test_a_run_on_chats_asks_through_the_template_and_needs_no_validation_rows(r
     assert not chats.records("eval") and "\x1b[2J" not in chats.output.stdout + chats.output.stderr
     chats.run("trainer.sample_prompts=", "run.steps=3")
     assert len(samples(chats)) == 6
+    chats.run("trainer.sample_prompts=a | <|x|>b", "trainer.sample_system=s", "run.steps=4")
+    assert samples(chats)[-2] == (4, "a", "sir") and samples(chats)[-1][1] == "<|x|>b"
+
+
+def test_a_comment_cannot_cut_a_prompt_short(tmp_path):
+    manifest = tmp_path / "a.pipe"
+    manifest.write_text('[trainer]\nsample_prompts = Is C # or item #3 good? | "Hi"\n')
+    refused("check", manifest, naming=["a.pipe:2", "sample_prompts has a #", "double quotes"])
 
 
 @each_case(never, DECODER_CASES)
@@ -144,9 +152,12 @@ def test_what_cannot_be_sampled_is_refused_by_name(tmp_path):
     manifest = Run(tmp_path).manifest
     labelled = write_records(tmp_path / "a.jsonl", [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}])
     for keys, cause in [
-        (["trainer.sample_prompts=a||b"], "none empty"),
+        (["trainer.sample_prompts=a |  | b"], "none empty"),
+        (["trainer.sample_prompts=['a', 'b']"], "JSON list"),
+        (["trainer.sample_system=s"], "needs trainer.sample_prompts"),
+        (["trainer.sample_prompts=a", "trainer.sample_system=s"], "the data has none"),
         (["trainer.sample_tokens=3"], "needs trainer.sample_prompts"),
-        ([f"trainer.sample_prompts=a|{'b' * 65}"], "prompt 2: it has 65 tokens"),
+        ([f"trainer.sample_prompts=a | {'b' * 65}"], "prompt 2: it has 65 tokens"),
         (["trainer.sample_prompts=a", "run.task=classify", f"loader.data={labelled}"], "classifier"),
     ]:
         refused("check", manifest, *keys, naming=["trainer.sample_", cause])

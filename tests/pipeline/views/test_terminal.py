@@ -84,6 +84,8 @@ def test_a_sample_keeps_to_its_margin(tmp_path):
     RunFiles(tmp_path, [record("sample", step=1, prompt="\033" * 999, answer="a\n" * 999)])
     text = gradpipe("tail", folder).stdout
     assert len(text) < 4000 and text.count("the rest is in metrics.jsonl") == 2
+    RunFiles(tmp_path, [record("sample", step=1, prompt="Why?", answer="")])
+    assert "the model stopped at once" in gradpipe("tail", folder).stdout
 
 
 @pytest.mark.parametrize("columns", [2, 20, 80])
