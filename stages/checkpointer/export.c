@@ -10,6 +10,7 @@
 #include "formats/run/final_files.h"
 #include "formats/run/origin.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/run_keys.h"
 #include "formats/run/run_step.h"
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
@@ -134,7 +135,8 @@ static bool fill_draft(void *context, const char *draft, error *err) {
     json_t *restated;
     const bool ok = preprocessor_restate(order->source, &restated, err) &&
                     model_export_fill(order->source, draft, order->type, restated, err) &&
-                    settle_tokenizer(order->source, draft, err) && settle_base(order->source, draft, err);
+                    settle_tokenizer(order->source, draft, err) && settle_base(order->source, draft, err) &&
+                    run_keys_export(order->source, draft, err);
     json_decref(restated);
     return ok;
 }

@@ -6,6 +6,7 @@
 #include "formats/new_folder.h"
 #include "formats/published/expert_files.h"
 #include "formats/published/towers.h"
+#include "formats/run/run_keys.h"
 #include "merged.h"
 #include "models/preprocessor.h"
 #include "text/tokenizer/tokenizer.h"
@@ -16,6 +17,7 @@ typedef struct {
     merged_model from;
     safetensors_writer writer;
     dtype type;
+    const char *folder; /* that is exported */
 } merger;
 
 static bool write_tensor(merger *self, const tensor_view *view, error *err) {
@@ -153,12 +155,13 @@ static bool write_card(const merger *self, const char *draft, error *err) {
 
 static bool fill_draft(void *context, const char *draft, error *err) {
     merger *self = context;
-    return write_companions(self, draft, err) && write_weights(self, draft, err) && write_card(self, draft, err);
+    return write_companions(self, draft, err) && write_weights(self, draft, err) && write_card(self, draft, err) &&
+           run_keys_export(self->folder, draft, err);
 }
 
 bool merge_write(const char *folder, const char *out, dtype type, quantize_choice quantize, file_path *base,
                  error *err) {
-    merger self = {.type = type};
+    merger self = {.folder = folder, .type = type};
     const bool ok = merged_open(&self.from, folder, quantize, err) && new_folder_write(out, fill_draft, &self, err);
     if (ok)
         *base = merged_describe_base(&self.from);

@@ -38,14 +38,46 @@ static void read_identity(const char *folder, run_keys *out) {
     json_decref(record);
 }
 
+static void copy_fields(const json_t *from, json_t *to) {
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)from, key, value)
+        if (json_string_length(value) && text_starts(key, "loader.") &&
+            (text_ends(key, "_field") || text_equal(key, "loader.ignore_fields")))
+            json_object_set(to, key, value);
+}
+
+static bool read_exported(const char *folder, run_keys *out, error *err) {
+    const file_path path = path_join(folder, FIELDS_FILE);
+    json_t *fields;
+    if (!path_exists(path.text))
+        return true;
+    if (!json_read_file(path.text, &fields, err))
+        return false;
+    copy_fields(fields, out->values);
+    json_decref(fields);
+    return true;
+}
+
 bool run_keys_read(const char *folder, run_keys *out, error *err) {
     const file_path run = model_folder_run(folder);
     *out = (run_keys){json_object(), .origin = run};
     if (!run_folder_is(run.text)) {
         read_identity(folder, out);
-        return true;
+        return json_object_size(out->values) || read_exported(folder, out, err);
     }
     out->run = run;
     out->origin = path_join(run.text, RUN_MANIFEST);
     return read_manifest(out, err);
+}
+
+bool run_keys_export(const char *source, const char *out, error *err) {
+    run_keys keys;
+    json_t *fields = json_object();
+    bool ok = run_keys_read(source, &keys, err);
+    copy_fields(keys.values, fields);
+    ok = ok && (!json_object_size(fields) || json_write_file(path_join(out, FIELDS_FILE).text, fields, true, err));
+    json_decref(fields);
+    json_decref(keys.values);
+    return ok;
 }

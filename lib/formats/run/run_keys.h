@@ -5,6 +5,8 @@
 #include "base/file.h"
 #include "base/json.h"
 
+#define FIELDS_FILE "gradpipe_fields.json"
+
 typedef struct {
     json_t *values;   /* texts, by names such as loader.text_field; empty for weights that are from no run */
     file_path origin; /* the file that they are from */
@@ -15,3 +17,6 @@ typedef struct {
 
 /* `folder` is a run, or any folder of weights. The caller releases `values`, even after a failure. */
 bool run_keys_read(const char *folder, run_keys *out, error *err);
+/* Gives the export of `source` a FIELDS_FILE, if the run named any fields. A stamp would make the export a run's own.
+ */
+bool run_keys_export(const char *source, const char *out, error *err);
