@@ -6,11 +6,13 @@
  *
  * For `gradpipe generate --input`, the trainer starts `gradpipe-loader prompts INPUT OPTIONS`, and reads its standard
  * output. OPTIONS is a JSON object of texts: tokenizer and adapter_folder, as tokenizer_open_adapted takes them; system
- * and variables, for the template; the loader's keys for fields and files, such as prompt_field; and the flags is_raw
- * and fields_are_optional. The loader prints its own errors.
+ * and variables, for the template; the loader's keys for fields and files, such as prompt_field; and the flags is_raw,
+ * has_lines, fields_are_optional and fields_are_the_runs. Each line also has its `line`. The loader prints its own
+ * errors.
  *
  * For `gradpipe eval --score`, the lines lie at the start of the loader's segment, and its fact `data` has their size
- * as `prompts_bytes`. Each line also has the `record`, and its `answer` if it has one. None has an `error`. */
+ * as `prompts_bytes`. Each line also has the `record`, and its `answer` if it has one: a text, or a list of
+ * texts that are each right. None has an `error`. */
 #pragma once
 
 #include "wire/stage.h"

@@ -10,8 +10,14 @@ static bool refuse_step(const char *run, const char *wanted, error *err) {
     step_list steps = run_checkpoint_steps(run);
     EACH (step, &steps)
         buffer_print(&known, "%s%" PRId64, known.count ? ", " : "", *step);
-    error_set(err, ERR_INPUT, "%s has no checkpoint for --step %s%s; it has %s", run, wanted,
-              text_equal(wanted, "best") ? ", which needs a validation loss" : "", known.count ? known.items : "none");
+    if (!steps.count)
+        error_set(
+            err, ERR_INPUT,
+            "%s has no checkpoint for --step %s, since the run has saved none; checkpointer.every says when it does",
+            run, wanted);
+    else
+        error_set(err, ERR_INPUT, "%s has no checkpoint for --step %s%s; it has %s", run, wanted,
+                  text_equal(wanted, "best") ? ", which needs a validation loss" : "", known.items);
     free(steps.items);
     free(known.items);
     return false;

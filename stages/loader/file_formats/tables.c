@@ -8,13 +8,22 @@ static table_source table_source_of(const file_reader *reader) {
 
 static bool claims_table(const file_reader *reader) {
     const table_source source = table_source_of(reader);
-    return table_layout_is_plain_to_see(&source);
+    const bool may_be_any = reader->fields->needs_no_response && !strchr(path_name(reader->path), '.'); /* as a pipe */
+    return table_layout_is_plain_to_see(&source) || (may_be_any && table_layout_starts_with_header(&source));
 }
 
 static bool open_table(file_reader *reader, error *err) {
     const table_source source = table_source_of(reader);
     reader->state = NEW(table);
     return table_open(reader->state, &source, reader->next.format == &tsv_file_format ? '\t' : ',', err);
+}
+
+/* The blank lines just above it turn out to be empty cells. */
+static void add_row(file_piece *piece, table *rows, file_record record) {
+    for (; rows->blank_lines; rows->blank_lines--)
+        PUSH(&piece->records, (file_record){record.line - rows->blank_lines,
+                                            .fault = text_format("`%s` is empty", rows->names.items[0])});
+    PUSH(&piece->records, record);
 }
 
 static size_t cut_rows(file_reader *reader) {
@@ -31,7 +40,7 @@ static size_t cut_rows(file_reader *reader) {
         record.is_misencoded = record.fault && text_valid_utf8(text + at, used) < used;
         record.cells = record.value && reader->files->keeps_cells ? table_cells(reader->state) : NULL;
         if (record.value || record.fault)
-            PUSH(&next->records, record);
+            add_row(next, reader->state, record);
     }
     return at;
 }

@@ -17,6 +17,7 @@ static struct {
     int64_t next; /* in the corpus: the first entry that no record has been matched with */
     buffer lines;
     int64_t skipped;
+    field_survey survey;
 } self;
 
 static bool split_has(const row_set *set, int64_t token) {
@@ -67,7 +68,11 @@ static bool add_record(const visited_record *found, error *err) {
     stage_progress(self.of->stage, 0, "reading the prompts");
     if (self.split && !is_in_split(found))
         return true;
-    json_t *prompt = prompt_of_record(&self.rules, found->record, err);
+    json_t *prompt = prompt_of_record(&self.rules, found, err);
+    if (*found->hopeless && json_get_text(self.of->stage->arguments, "program")) {
+        const error plain = *err;
+        error_set(err, plain.kind, "%s; the program gets it either way", plain.text);
+    }
     const bool ok = prompt && check_length(prompt, err);
     if (ok) {
         const file_path place = path_format("%s:%" PRId64, self.path, found->line);
@@ -91,7 +96,8 @@ static bool read_file(const char *path, error *err) {
         if (!(ok = reader_next(&reader, &piece, err)))
             break;
         parsed_piece parsed;
-        ok = parse_piece(rules, NULL, path, &piece, &parsed, err);
+        ok = parse_piece(rules, NULL, path, &piece, &parsed, err) &&
+             field_survey_add(&self.survey, &parsed.short_values, path, err);
         self.skipped += (int64_t)json_array_size(parsed.bad_records);
         parsed_piece_free(&parsed);
         file_piece_free(&piece);
@@ -101,6 +107,7 @@ static bool read_file(const char *path, error *err) {
 }
 
 static bool read_split(error *err) {
+    self.rules.was_trained_on = true;
     EACH (rows, &self.of->splits[SPLIT_VALID].parts) {
         const text_list *paths = &rows->part->input.paths;
         self.split = rows;
@@ -118,7 +125,7 @@ static bool read_named_files(error *err) {
             EACH (path, &source->paths)
                 if (!read_file(*path, err))
                     return blame(err, "valid");
-    return true;
+    return field_survey_finish(&self.survey, err) || blame(err, "valid");
 }
 
 static bool publish(error *err) {
@@ -148,5 +155,6 @@ bool loader_publish_prompts(loader *of, error *err) {
     self.rules.parsing.visit = add_record;
     const bool ok = of->settings.sources[SPLIT_VALID].count ? read_named_files(err) : read_split(err);
     parquet_end_helper();
+    field_survey_free(&self.survey);
     return ok && publish(err);
 }

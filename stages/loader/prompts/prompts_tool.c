@@ -1,12 +1,16 @@
 #include "prompts_tool.h"
 
 #include <signal.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "prompt.h"
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/readers/parquet.h"
+#include "stages/loader/readers/table_layout.h"
 #include "stages/loader/readers/typed_rules.h"
 
 static struct {
@@ -15,6 +19,9 @@ static struct {
     error no_chat;
     buffer unfinished; /* a text file's last line so far */
     int64_t lines;
+    int64_t blank_lines; /* the latest, which are no records unless another line follows */
+    field_survey survey;
+    bool is_surveying; /* a first reading, which sends nothing */
 } self;
 
 /* Takes over `prompt`. If that is NULL, `fault` says why. */
@@ -22,13 +29,15 @@ static void send_prompt(json_t *prompt, int64_t line, const error *fault) {
     json_t *message = prompt ? prompt : json_build("{so}", "error", json_text(fault->text));
     json_object_del(message, "answer");
     json_object_set_new(message, "place", json_text(path_format("%s:%" PRId64, self.name, line).text));
-    json_print(message);
+    json_object_set_new(message, "line", json_integer(line));
+    if (!self.is_surveying)
+        json_print(message);
     json_decref(message);
     fflush(stdout);
 }
 
 static bool send_record(const visited_record *found, error *err) {
-    json_t *prompt = prompt_of_record(&self.rules, found->record, err);
+    json_t *prompt = prompt_of_record(&self.rules, found, err);
     if (prompt)
         send_prompt(prompt, found->line, NULL);
     return prompt != NULL;
@@ -40,6 +49,12 @@ static void send_fault(int64_t line, const error *fault) {
 
 static void send_line(const char *text, size_t size) {
     error fault;
+    if (parse_is_blank(text, size)) {
+        self.blank_lines++;
+        return;
+    }
+    for (; self.blank_lines; self.blank_lines--)
+        send_prompt(prompt_of_line(&self.rules, (text_slice){"", 0}, &fault), self.lines - self.blank_lines, &fault);
     send_prompt(prompt_of_line(&self.rules, (text_slice){text, size}, &fault), self.lines, &fault);
 }
 
@@ -63,20 +78,20 @@ static void send_lines(const file_piece *piece) {
 
 static bool send_piece(const char *path, const file_piece *piece, error *err) {
     if (piece->format == &text_file_format) {
-        send_lines(piece);
+        if (!self.is_surveying)
+            send_lines(piece);
         return true;
     }
     if (!piece->format->has_fields)
         return fail(err, ERR_INPUT, "%s is one stream of token ids, and has no records to answer", path);
-    parsed_piece nothing;
-    const bool ok = parse_piece(&self.rules.parsing, NULL, path, piece, &nothing, err);
-    parsed_piece_free(&nothing);
+    parsed_piece parsed;
+    const bool ok = parse_piece(&self.rules.parsing, NULL, path, piece, &parsed, err) &&
+                    field_survey_add(&self.survey, &parsed.short_values, self.name, err);
+    parsed_piece_free(&parsed);
     return ok;
 }
 
-static bool send_file(const char *path, error *err) {
-    if (path_is_folder(path))
-        return fail(err, ERR_INPUT, "--input takes one file, and %s is a folder", path);
+static bool read_file(const char *path, error *err) {
     file_reader reader;
     bool ok = reader_open(&reader, path, NULL, &self.rules.parsing.fields, &self.rules.parsing.files, err);
     for (file_piece piece = {0}; ok && !piece.last;) {
@@ -87,36 +102,105 @@ static bool send_file(const char *path, error *err) {
     }
     reader_close(&reader);
     parquet_end_helper();
+    ok = ok && field_survey_finish(&self.survey, err);
+    field_survey_free(&self.survey);
     return ok;
+}
+
+/* Some fields show only across the records that they are no tags. A file is refused for that before any answer. */
+static bool send_file(const char *path, error *err) {
+    if (path_is_folder(path))
+        return fail(err, ERR_INPUT, "--input takes one file, and %s is a folder", path);
+    struct stat info;
+    self.is_surveying = stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    if (self.is_surveying && !read_file(path, err))
+        return false;
+    self.is_surveying = false;
+    return read_file(path, err);
 }
 
 /* ---- Standard input ---- */
 
-static bool starts_an_object(const char *line) {
-    line += strspn(line, " \t");
-    return *line == '{' && line[1 + strspn(line + 1, " \t")] == '"';
+typedef enum { INPUT_UNKNOWN, INPUT_LINES, INPUT_JSON_LINES, INPUT_JSON, INPUT_TABLE } input_kind;
+
+/* By the first line that is not blank. */
+static input_kind kind_of(const char *text, size_t size) {
+    if (self.rules.parsing.files.read_as)
+        return INPUT_LINES;
+    char *line = text_trimmed(text, size);
+    const int next = *line ? line[1 + strspn(line + 1, " \t")] : 0;
+    const table_source source = {self.name, &self.rules.parsing.fields, &self.rules.parsing.files,
+                                 &(buffer){line, .count = strlen(line)}};
+    const bool opens_object = *line == '{' && (!next || next == '"' || next == '\''),
+               opens_list = *line == '[' && (!next || next == '"' || next == '{' || text_equal(line, "[]"));
+    const input_kind kind = opens_object && text_ends(line, "}")       ? INPUT_JSON_LINES
+                            : opens_object || opens_list               ? INPUT_JSON
+                            : table_layout_starts_with_header(&source) ? INPUT_TABLE
+                                                                       : INPUT_LINES;
+    free(line);
+    return kind;
 }
 
-/* Each line is sent before the next is read, since its writer may wait for the answer. The first line decides whether
- * they are JSON records or texts. */
+/* Puts a file in the place of standard input, with the line that was read and all that follows. */
+static bool gather_input(const char *line, size_t size, error *err) {
+    const int copy = memfd_create("input", MFD_CLOEXEC);
+    bool ok = copy >= 0;
+    for (int64_t i = 1; ok && i < self.lines; i++)
+        ok = descriptor_write(copy, "\n", 1);
+    ok = ok && descriptor_write(copy, line, size);
+    char raw[STREAM_READ_BYTES];
+    while (ok && (size = fread(raw, 1, sizeof raw, stdin)))
+        ok = descriptor_write(copy, raw, size);
+    ok = (ok && !ferror(stdin) && dup2(copy, STDIN_FILENO) >= 0) ||
+         fail_errno(err, ERR_SYSTEM, "reading standard input");
+    if (copy >= 0)
+        close(copy);
+    return ok;
+}
+
+static bool send_as_file(input_kind kind, const char *line, size_t size, error *err) {
+    self.rules.parsing.files.read_as = kind == INPUT_TABLE ? "table.csv" : "records.json";
+    if (!gather_input(line, size, err))
+        return false;
+    if (send_file("/dev/stdin", err))
+        return true;
+    const error plain = *err;
+    return fail(err, plain.kind, "%s; if each line is a prompt, pass --lines", plain.text);
+}
+
+static bool send_json_line(const char *text, size_t size, error *err) {
+    parsed_piece parsed = {0};
+    parser p = {&self.rules.parsing, .out = &parsed, .line = self.lines};
+    if (!parse_is_blank(text, size) && !parse_json(&p, text, size, false, err))
+        send_fault(self.lines, err);
+    const bool ok = field_survey_add(&self.survey, &parsed.short_values, self.name, err);
+    parsed_piece_free(&parsed);
+    return ok;
+}
+
+/* A text or a JSON line is sent before the next is read, since its writer may wait for the answer. */
 static bool send_standard_input(error *err) {
     char *line = NULL;
     size_t capacity = 0;
-    bool has_records = false;
-    for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
+    input_kind kind = INPUT_UNKNOWN;
+    bool ok = true;
+    for (ssize_t length; ok && kind < INPUT_JSON && (length = getline(&line, &capacity, stdin)) > 0;) {
         const char *text = line + (++self.lines == 1 ? text_mark_bytes(line, (size_t)length) : 0), *end = line + length;
         while (end > text && (end[-1] == '\n' || end[-1] == '\r'))
             end--;
-        has_records = self.lines == 1 ? starts_an_object(text) : has_records;
-        parser p = {&self.rules.parsing, .line = self.lines};
         const size_t size = (size_t)(end - text);
-        if (!has_records)
+        if (kind == INPUT_UNKNOWN && !parse_is_blank(text, size))
+            kind = kind_of(text, size);
+        if (kind >= INPUT_JSON)
+            ok = send_as_file(kind, line, (size_t)length, err);
+        else if (kind == INPUT_JSON_LINES)
+            ok = send_json_line(text, size, err);
+        else
             send_line(text, size);
-        else if (!parse_is_blank(text, size) && !parse_json(&p, text, size, false, err))
-            send_fault(self.lines, err);
     }
     free(line);
-    return !ferror(stdin) || fail_errno(err, ERR_INPUT, "reading standard input");
+    return ok && (!ferror(stdin) || fail_errno(err, ERR_INPUT, "reading standard input")) &&
+           field_survey_finish(&self.survey, err);
 }
 
 /* ---- The command ---- */
@@ -134,6 +218,8 @@ static bool read_options(const json_t *options, error *err) {
     rules->parsing.chat = chat;
     rules->parsing.no_chat_cause = self.no_chat.text;
     rules->parsing.fields.needs_no_response = true;
+    rules->parsing.files.keeps_empty_rows = true;
+    rules->parsing.files.read_as = json_get_flag(options, "has_lines") ? "lines.txt" : NULL;
     rules->parsing.visit = send_record;
     rules->parsing.visit_fault = send_fault;
     rules->encoder = token_encoder_new(words);

@@ -60,8 +60,8 @@ bool content_is_json(const field_rules *rules, const buffer *head) {
     const char *next = head->items + span.end + strspn(head->items + span.end, ", \t\n");
     record_fields found;
     error ignored;
-    const bool is_json =
-        *next == '{' || fields_detect(rules, inner ? json_array_get(inner, 0) : first, &found, &ignored);
+    const bool is_json = *next == '{' || rules->needs_no_response ||
+                         fields_detect(rules, inner ? json_array_get(inner, 0) : first, &found, &ignored);
     json_decref(inner);
     json_decref(first);
     return is_json;

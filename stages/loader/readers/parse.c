@@ -13,6 +13,8 @@ void parse_note_misencoding(parser *p) {
 
 static bool take_record(parser *p, visited_record found, error *err) {
     found.line = p->line;
+    found.short_values = &p->out->short_values;
+    found.hopeless = &p->hopeless;
     return p->rules->visit ? p->rules->visit(&found, err) : record_add(p, found.record, err);
 }
 

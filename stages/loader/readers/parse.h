@@ -12,6 +12,8 @@ typedef struct {
     json_t *record, *cells; /* the second as in file_record */
     text_slice source;      /* its JSON text; NULL if it has none of its own */
     int64_t line;
+    short_values *short_values; /* the piece's, for one who accounts for the record's fields */
+    bool *hopeless;             /* to set for a fault that skipping the record would not mend */
 } visited_record;
 
 typedef bool record_visitor(const visited_record *found, error *err);

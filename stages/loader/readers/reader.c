@@ -88,17 +88,18 @@ static bool read_head(file_reader *reader, error *err) {
     char raw[STREAM_READ_BYTES];
     size_t size;
     file_piece *next = &reader->next;
+    const char *read_as = reader->files->read_as;
     if (!stream_read(&reader->stream, raw, &size, err))
         return false;
     const file_format *claimed = format_of_bytes(raw, size);
     const bool is_claimed = claimed != &text_file_format;
-    next->format = is_claimed ? claimed : format_of_name(reader->path);
+    next->format = is_claimed ? claimed : format_of_name(read_as ? read_as : reader->path);
     if ((!is_claimed && !content_check_format(reader->path, raw, size, err)) || !take_in(reader, raw, size, err))
         return false;
     const buffer *head = &next->bytes;
     if (!next->format->is_binary && memchr(head->items, '\0', head->count))
         return refuse_binary(reader, raw, size, 1 + reader_count_lines(head->items, strlen(head->items)), err);
-    if (next->format == &text_file_format)
+    if (next->format == &text_file_format && !read_as)
         next->format = format_of_text(reader);
     return true;
 }

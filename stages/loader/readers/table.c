@@ -36,6 +36,7 @@ bool table_open(table *self, const table_source *source, char separator, error *
         return false;
     self->dialect = layout.dialect;
     self->fields = source->fields;
+    self->keeps_empty_rows = source->files->keeps_empty_rows;
     if (!layout.has_header)
         return true;
     layout.dialect.trims = true;
@@ -240,9 +241,9 @@ json_t *table_cells(const table *self) {
     return cells;
 }
 
-/* `predict` keeps a sheet's empty row, though not an empty line, so that its answers line up with the sheet. */
+/* `predict` and `generate` keep a sheet's empty row, so that their answers line up with the sheet. */
 static bool keeps_empty_row(const table *self, const char *text) {
-    return self->fields->needs_no_label && self->row.ends.count == self->names.count &&
+    return (self->fields->needs_no_label || self->keeps_empty_rows) && self->row.ends.count == self->names.count &&
            strspn(text, " \r\n") < self->row.used_bytes;
 }
 
@@ -263,6 +264,8 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
                  ? keeps_empty_row(self, text)
                  : !take_header(self) && !(*fault = find_fault(self, (text_slice){text, self->row.used_bytes})))
         *record = make_record(self);
+    self->blank_lines +=
+        self->keeps_empty_rows && self->names.count == 1 && !*record && table_row_is_blank(&self->row, 0) && !*fault;
     return self->row.used_bytes;
 }
 

@@ -12,6 +12,8 @@ typedef struct {
     bool is_below_other_header;
     bool has_tight_row; /* an earlier row had a separator with no space after it */
     bool has_open_end;  /* an earlier row was as wide as the header, and its last cell was empty */
+    bool keeps_empty_rows;
+    int64_t blank_lines; /* that are empty cells of a lone column, if a row follows; for the caller to reset */
     csv_row row;
 } table;
 

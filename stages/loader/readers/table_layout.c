@@ -1,11 +1,13 @@
 #include "table_layout.h"
 
+#include <sys/stat.h>
+
 #include "base/decoder.h"
 #include "base/pulse.h"
 #include "stages/loader/records/key_spelling.h"
 #include "stream.h"
 
-enum { MOST_ROWS_ABOVE = 30, SURVEY_ROW_LIMIT_BYTES = 64 << 20 };
+enum { MOST_ROWS_ABOVE = 30, MOST_NAME_BYTES = 40, SURVEY_ROW_LIMIT_BYTES = 64 << 20 };
 
 static const char separators[] = ",;\t|";
 
@@ -197,6 +199,15 @@ static void survey_rows(quote_survey *seen, buffer *text, bool last) {
     buffer_drop_front(text, at);
 }
 
+/* A pipe cannot be read twice, so only the rows of its head can tell. */
+static bool survey_head(const table_source *source, quote_survey *seen) {
+    buffer text = {0};
+    buffer_append(&text, source->head->items, source->head->count);
+    survey_rows(seen, &text, false);
+    free(text.items);
+    return true;
+}
+
 static bool survey_file(const table_source *source, quote_survey *seen, error *err) {
     byte_stream stream;
     text_decoder decoder = {.encoding = source->files->encoding};
@@ -223,7 +234,9 @@ static bool survey_file(const table_source *source, quote_survey *seen, error *e
  */
 static bool settle_quoting(const table_source *source, csv_dialect *dialect, size_t columns, error *err) {
     quote_survey seen = {dialect, columns, .line = 1};
-    const bool ok = survey_file(source, &seen, err);
+    struct stat info;
+    const bool is_pipe = stat(source->path, &info) == 0 && S_ISFIFO(info.st_mode);
+    const bool ok = is_pipe ? survey_head(source, &seen) : survey_file(source, &seen, err);
     csv_row_free(&seen.row);
     dialect->has_quoting = seen.has_doubled_quote || !seen.has_odd_quote;
     if (!ok || !dialect->has_quoting || !seen.joining_line || (columns == 1 && seen.has_doubled_quote))
@@ -251,7 +264,7 @@ bool table_layout_find(const table_source *source, char separator, table_layout 
 
 /* A line of short names, all of which are a record's fields, or one of which is and has rows of as many cells below. */
 static bool starts_as_table(const table_source *source, char separator, csv_row *row) {
-    enum { MOST_NAME_BYTES = 40, ROWS_COMPARED = 5 };
+    enum { ROWS_COMPARED = 5 };
     const csv_dialect dialect = header_dialect(source, separator);
     const buffer *head = source->head;
     read_row(row, &dialect, head, 0);
@@ -282,6 +295,32 @@ bool table_layout_is_plain_to_see(const table_source *source) {
     bool found = false;
     for (const char *each = *named ? named : separators; *each && source->head->count; each++)
         found = found || starts_as_table(source, *each, &row);
+    csv_row_free(&row);
+    return found;
+}
+
+/* A sentence may have a field's name between its commas too, but then it has spaces after them, and several words. */
+static bool is_header(const table_source *source, char separator, csv_row *row) {
+    const csv_dialect dialect = header_dialect(source, separator);
+    const size_t start = strspn(source->head->items, " \r\n");
+    const bool is_padded = pads_cells(row, separator, source->head, start);
+    read_row(row, &dialect, source->head, start);
+    bool fits = true, has_known = false;
+    for (size_t i = 0; i < row->ends.count; i++) {
+        char *name = table_cell_name(row, i);
+        const bool is_known = fields_know(source->fields, name);
+        has_known |= is_known;
+        fits &= is_known || (strlen(name) <= MOST_NAME_BYTES && !(is_padded && strpbrk(name, " .?!")));
+        free(name);
+    }
+    return fits && has_known && (row->ends.count > 1 || table_row_names_a_record(row, source->fields));
+}
+
+bool table_layout_starts_with_header(const table_source *source) {
+    csv_row row = {0};
+    bool found = false;
+    for (const char *each = separators; *each && source->head->count; each++)
+        found = found || is_header(source, *each, &row);
     csv_row_free(&row);
     return found;
 }

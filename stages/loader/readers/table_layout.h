@@ -23,6 +23,8 @@ typedef struct {
 bool table_layout_find(const table_source *source, char separator, table_layout *out, error *err);
 /* Whether a text whose name says nothing starts as a table of records does. */
 bool table_layout_is_plain_to_see(const table_source *source);
+/* The same by its first line that is not blank, for a reader that cannot wait for more. */
+bool table_layout_starts_with_header(const table_source *source);
 
 /* A header's cell, trimmed and printable, for the caller to free. */
 char *table_cell_name(const csv_row *row, size_t index);

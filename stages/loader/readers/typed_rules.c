@@ -17,6 +17,7 @@ static bool read_fields(const json_t *options, field_rules *out, error *err) {
                          .ignored = listed(options, "ignore_fields"),
                          .label = json_get_text(options, "label_field"),
                          .keys_are_flags = true,
+                         .names_are_the_runs = json_get_flag(options, "fields_are_the_runs"),
                          .names_are_optional = json_get_flag(options, "fields_are_optional")};
     if (out->label && strchr(out->label, ','))
         out->label_columns = listed(options, "label_field");

@@ -336,7 +336,10 @@ static void explain_lack(const field_rules *rules, const json_t *record, buffer 
         key = keys[i];
     }
     if (lacking && !rules->names_are_optional) {
-        buffer_print(lack, "`%s`, which %s names", lacking, key_spelling(rules, key).text);
+        if (rules->names_are_the_runs)
+            buffer_print(lack, "`%s`, which the run was trained to read", lacking);
+        else
+            buffer_print(lack, "`%s`, which %s names", lacking, key_spelling(rules, key).text);
         return;
     }
     if (rules->needs_no_response) {

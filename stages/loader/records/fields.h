@@ -14,11 +14,12 @@ typedef struct {
     text_list pair;          /* a classifier's second text, as the user named it */
     text_list label_columns; /* `label` cut at its commas, if it has any; in the order of the classes */
     head_problem problem;
-    bool finds_no_pair;     /* by its usual names, since the model reads one text */
-    bool keys_are_flags;    /* so errors advise --text-field, and not loader.text_field */
-    bool needs_no_label;    /* a classifier's record is read for its texts alone, as to predict */
-    bool is_of_earlier_run; /* one that began before pairs were found, and before N/A meant no class */
-    bool needs_no_response; /* a record is read for its prompt, as to generate */
+    bool finds_no_pair;      /* by its usual names, since the model reads one text */
+    bool keys_are_flags;     /* so errors advise --text-field, and not loader.text_field */
+    bool needs_no_label;     /* a classifier's record is read for its texts alone, as to predict */
+    bool is_of_earlier_run;  /* one that began before pairs were found, and before N/A meant no class */
+    bool names_are_the_runs; /* and not the flags of this command, so errors do not blame those */
+    bool needs_no_response;  /* a record is read for its prompt, as to generate */
 } field_rules;
 
 typedef enum { FORM_IDS, FORM_TEXT, FORM_TURNS, FORM_PAIR } record_form;

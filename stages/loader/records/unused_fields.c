@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "chat_repeat.h"
+#include "key_spelling.h"
 #include "metadata.h"
 #include "text/slices.h"
 
@@ -61,6 +62,11 @@ typedef struct {
     const char *partial_path; /* one that takes an item of a list, whose other items are refused */
 } audit;
 
+static bool has_answer(const audit *self) {
+    const json_t *last = json_array_get(self->messages, json_array_size(self->messages) - 1);
+    return !self->account->rules->needs_no_response || text_equal(json_get_text(last, "role"), "assistant");
+}
+
 static bool joins_words(text_slice text, size_t at) {
     return at && at < text.size && isalnum((unsigned char)text.text[at - 1]) && isalnum((unsigned char)text.text[at]);
 }
@@ -75,7 +81,8 @@ static bool is_repeat(const audit *self, text_slice part) {
         if (!self->messages || (!joins_words(said, at) && !joins_words(said, at + part.size)))
             return true;
     }
-    return chat_is_repeated_by(self->messages, part);
+    /* A text that holds no more of a chat than its question is likely the passage that it asks about. */
+    return has_answer(self) && chat_is_repeated_by(self->messages, part);
 }
 
 /* The path that was read, such as qas.0.question, if `path` names the same place in the list's other items. */
@@ -156,8 +163,10 @@ static void finish_chat_values(const audit *self) {
         return;
     const prompt_sample chat = sample_chat(self->messages);
     for (size_t i = self->first_chat_value; i < found->of_chats.count; i++) {
-        found->of_chats.items[i].sample.prompt = chat.prompt;
-        found->of_chats.items[i].sample.answer = chat.answer;
+        prompt_sample *sample = &found->of_chats.items[i].sample;
+        /* An answer that is still to be made may depend on any value. */
+        sample->prompt = has_answer(self) ? chat.prompt : hash_number(chat.prompt, chat.answer);
+        sample->answer = has_answer(self) ? chat.answer : sample->value;
     }
 }
 
@@ -279,8 +288,13 @@ static bool can_be_named(const audit *self, const char *path) {
 static void advise_keys(const audit *self, const char *body, const char *rest, buffer *out) {
     const char *first = self->refused.items[0];
     const bool is_one = self->refused.count == 1, asks = fields_is_prompt_name(first);
-    if (self->found->form == FORM_PAIR && is_one && text_ends(first, "_answer") && !self->found->named &&
-        !self->account->rules->ignored.count) { /* in the prompt it would give the answer away */
+    const field_rules *rules = self->account->rules;
+    if (rules->needs_no_response) {
+        buffer_print(out, "put it in the prompt with %s=%s,%s, ",
+                     key_spelling(rules, self->found->form == FORM_PAIR ? "prompt_field" : "text_field").text, body,
+                     rest);
+    } else if (self->found->form == FORM_PAIR && is_one && text_ends(first, "_answer") && !self->found->named &&
+               !self->account->rules->ignored.count) { /* in the prompt it would give the answer away */
         buffer_print(out, "learn it as the answer with loader.response_field=%s loader.ignore_fields=%s, ", rest,
                      self->found->response.items[0].name);
     } else if (self->found->form == FORM_PAIR) {
@@ -313,6 +327,8 @@ static void advise_using(const audit *self, buffer *out) {
                      are_nameable ? "name a list without an index to join its items, " : "");
     else if (found->form == FORM_IDS)
         buffer_print(out, "say which tokens are targets with `labels` or `loss_mask`, ");
+    else if (found->form == FORM_TURNS && self->account->rules->needs_no_response)
+        buffer_print(out, "move it into a turn's content, ");
     else if (found->form == FORM_TURNS)
         buffer_print(out, "learn it as reasoning with loader.reasoning_field=%.100s, move it into a turn's content, ",
                      self->refused.items[0]);
@@ -328,7 +344,7 @@ static void advise(const audit *self, bool ignores_first, buffer *out) {
     const text_list *ignored = &self->account->rules->ignored;
     buffer using = {0}, ignoring = {0};
     advise_using(self, &using);
-    buffer_print(&ignoring, "leave it out with loader.ignore_fields=");
+    buffer_print(&ignoring, "leave it out with %s=", key_spelling(self->account->rules, "ignore_fields").text);
     print_names(&ignoring, "", ",", ignored);
     buffer_print(&ignoring, "%s", ignored->count ? "," : "");
     print_names(&ignoring, "", ",", &self->refused);

@@ -69,6 +69,7 @@ def test_each_turn_sees_the_earlier_ones(run):
     assert chat(run, "a", "/clear", "a", "/system", '"""', "a", '"""', flags=["--system=s"]).stdout == "sir\nsir\nyes\n"
     assert chat(run, "/system s", "a").stdout == "sir\n"
     assert "cut off after 2 tokens" in chat(run, "a", flags=["--tokens=2"]).stderr
+    assert "/exit takes nothing after it" in chat(run, "/exit now", code=2).stderr
     assert "no command /nope" in chat(run, "/nope", "a", code=2).stderr
 
 

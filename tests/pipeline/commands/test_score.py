@@ -43,6 +43,20 @@ def test_the_bases_score_stands_beside_the_tuned_one(run):
     assert cut == {"records": 3, "score": 2 / 3, "completion_tokens": 2, "unfinished": 3}
 
 
+def test_any_of_several_answers_counts(run):
+    rows = valid(*({"ask": "a", "answers": {"text": ["sure", last], "answer_start": [0, 9]}} for last in ("yes", "no")))
+    flags = ["loader.response_field=answers.text.0", "--score=exact", "--no-base", "--tokens=4"]
+    assert answer("eval", run.folder, rows, *flags)["score"] == 0.5
+
+
+def test_a_field_that_the_prompt_would_lose_stops_the_score(run):
+    record = {"ask": "a", "choices": ["x", "y"], "reply": "x"}
+    for flag in ("--score=exact", "--program=echo 1"):
+        done = gradpipe("eval", run.folder, valid(record), flag, "loader.on_bad_record=skip", code=2)
+        assert "`choices` would not be used" in done.stderr and "loader.prompt_field=ask,choices" in done.stderr
+    assert seen_records(run.folder, valid(record), "loader.ignore_fields=choices") == [record]
+
+
 def test_an_adapters_base_is_scored_without_it(run, tmp_path):
     adapted = tuning(tmp_path, run.folder, trainer__lr=0.3).run()
     found = answer("eval", adapted.folder, valid({"question": "c", "answer": "#### 1250"}), "--score=last_number")

@@ -1,6 +1,7 @@
 #include "chat.h"
 
 #include "asking.h"
+#include "base/words.h"
 #include "line_editor.h"
 #include "printing.h"
 
@@ -39,8 +40,7 @@ static bool keep_answer(const completion *made, void *unused, error *err) {
     else if (made->stopped == STOP_LENGTH && line_editor_was_interrupted())
         text_print_line(stderr, "[stopped]");
     else if (made->stopped == STOP_LENGTH)
-        text_print_line(stderr, "[cut off after %s tokens; --tokens allows more]",
-                        figure_count((int64_t)made->ids.count).text);
+        completion_mention_cut(made);
     return true;
 }
 
@@ -107,6 +107,8 @@ static bool obey(const char *order, error *err) {
     } else if (text_equal(order, "/system") || text_starts(order, "/system ")) {
         const char *text = order + strlen("/system");
         return begin(text + strspn(text, " "), err);
+    } else if (text_is_among(order, strcspn(order, " \t"), "/help|/clear|/undo|/exit|/quit")) {
+        return fail(err, ERR_INPUT, "%.*s takes nothing after it", (int)strcspn(order, " \t"), order);
     } else {
         return fail(err, ERR_INPUT, "there is no command %.*s; /help lists them", (int)strcspn(order, " "), order);
     }

@@ -1,5 +1,6 @@
 #include "generate.h"
 
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,7 +17,7 @@ typedef struct {
     const char *prompt, *chat, *input;
     const char *prompt_field, *text_field, *ignore_fields, *encoding, *separator;
     int quoting;
-    bool json, is_raw;
+    bool json, is_raw, has_lines;
 } generate_settings;
 
 #define AT(field) OPTION_AT(generate_settings, field)
@@ -30,9 +31,12 @@ static const option options[] = {
      .help = "Instead, a data file of any kind that the loader reads, or - for standard input. Each record or line "
              "gets a line with its answer, in order."},
     {"json", AT(json), .fallback = "false",
-     .help = "Print a JSON line for each prompt: the new text and ids, and whether the model stopped by itself."},
+     .help = "Print a JSON line for each prompt: the new text and ids, whether the model stopped by itself, and its "
+             "line in --input."},
     {"raw", AT(is_raw), .fallback = "false",
      .help = "Continue the prompts of --input as they are, without the chat template."},
+    {"lines", AT(has_lines), .fallback = "false",
+     .help = "Each line of --input is a prompt, even if the first looks like JSON or a table's header."},
     {"prompt-field", AT(prompt_field),
      .help = "The field of --input that holds what the user says, or several with commas. Unless set, it is the one "
              "that the run trained on, or that the loader would choose."},
@@ -56,7 +60,13 @@ static bool print_whole(const completion *made, void *unused, error *err) {
     (void)unused;
     if (made->fault)
         return fail(err, ERR_INPUT, "%s", made->fault);
-    return settings.json ? completion_print_json(stream.tokenizer, made, err) : text_stream_print(&stream, made, err);
+    if (settings.json)
+        return completion_print_json(stream.tokenizer, made, err);
+    if (!text_stream_print(&stream, made, err))
+        return false;
+    if (settings.chat && made->stopped == STOP_LENGTH)
+        completion_mention_cut(made);
+    return true;
 }
 
 static bool encode_chat(token_list *ids, error *err) {
@@ -116,24 +126,53 @@ static bool print_record(const completion *made, void *unused, error *err) {
     return (settings.json ? completion_print_json : completion_print_line)(stream.tokenizer, made, err);
 }
 
-/* A run's one field may have another name here. Where it read several, a guess could lose one of them. */
+/* A run that named only its response reads any form of record, since no response is needed here. */
 static void add_fields_of_run(const json_t *keys, json_t *out) {
     static const char *const names[] = {"prompt_field", "text_field", "response_field", "reasoning_field",
                                         "ignore_fields"};
     for (size_t i = 0; i < COUNT(names); i++)
         json_object_set_new(out, names[i], json_text(json_get_text(keys, path_format("loader.%s", names[i]).text)));
     const char *prompt = json_get_text(out, "prompt_field"), *text = json_get_text(out, "text_field");
-    json_object_set_new(out, "fields_are_optional",
-                        json_boolean(!(prompt && strchr(prompt, ',')) && !(text && strchr(text, ','))));
+    json_object_set_new(out, "fields_are_optional", json_boolean(!(prompt && *prompt) && !(text && *text)));
+    json_object_set_new(out, "fields_are_the_runs", json_true());
 }
 
-/* A flag that names the prompt's field takes the place of all the run's fields. */
+static bool is_named_by(const char *flag, const char *name) {
+    text_list named = text_split(flag ? flag : "", ',');
+    bool is_named = false;
+    EACH (each, &named)
+        is_named |= strcasecmp(*each, name) == 0;
+    text_list_free(&named);
+    return is_named;
+}
+
+/* Where a flag names the prompt, what the run kept out of its prompts still stays out, unless the flag has it. */
+static void add_ignored_of_run(const json_t *keys, json_t *out) {
+    const char *const lists[] = {
+        settings.ignore_fields ? settings.ignore_fields : json_get_text(keys, "loader.ignore_fields"),
+        json_get_text(keys, "loader.response_field"), json_get_text(keys, "loader.reasoning_field")};
+    buffer ignored = {0};
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        text_list fields = text_split(lists[i] ? lists[i] : "", ',');
+        EACH (name, &fields)
+            if (**name && !is_named_by(ignored.items, *name) &&
+                ((!i && settings.ignore_fields) ||
+                 (!is_named_by(settings.prompt_field, *name) && !is_named_by(settings.text_field, *name))))
+                buffer_print(&ignored, "%s%s", ignored.count ? "," : "", *name);
+        text_list_free(&fields);
+    }
+    json_object_set_new(out, "ignore_fields", json_text(ignored.items));
+    free(ignored.items);
+}
+
 static json_t *describe_input(const json_t *keys) {
     const inference_session *session = &asked.session;
     json_t *out = json_build("{so so sb ss* sO*}", "tokenizer", json_text(session->tokenizer_source.text),
                              "adapter_folder", json_text(session->tokenizer_adapter.text), "is_raw", settings.is_raw,
                              "system", settings.asking.system, "variables", asked.variables);
-    if (!settings.prompt_field && !settings.text_field)
+    json_object_set_new(out, "has_lines", json_boolean(settings.has_lines));
+    const bool names_prompt = settings.prompt_field || settings.text_field;
+    if (!names_prompt)
         add_fields_of_run(keys, out);
     const char *const flags[][2] = {
         {"prompt_field", settings.prompt_field},   {"text_field", settings.text_field},
@@ -142,6 +181,8 @@ static json_t *describe_input(const json_t *keys) {
     for (size_t i = 0; i < COUNT(flags); i++)
         if (flags[i][1])
             json_object_set_new(out, flags[i][0], json_text(flags[i][1]));
+    if (names_prompt)
+        add_ignored_of_run(keys, out);
     return out;
 }
 
@@ -176,8 +217,13 @@ static bool check_flags(error *err) {
     for (size_t i = 0; i < COUNT(of_input); i++)
         if (!settings.input && json_get_text(spelled, of_input[i]))
             return fail(err, ERR_INPUT, "--%s needs --input", of_input[i]);
-    if (settings.is_raw && !settings.input)
-        return fail(err, ERR_INPUT, "--raw needs --input");
+    for (size_t i = 0; i < COUNT(of_input); i++)
+        if (settings.has_lines && json_get_text(spelled, of_input[i]))
+            return fail(err, ERR_INPUT, "give --%s or --lines, not both", of_input[i]);
+    if (settings.has_lines && (settings.separator || json_get_text(spelled, "quoting")))
+        return fail(err, ERR_INPUT, "give %s or --lines, not both", settings.separator ? "--separator" : "--quoting");
+    if ((settings.is_raw || settings.has_lines) && !settings.input)
+        return fail(err, ERR_INPUT, "%s needs --input", settings.is_raw ? "--raw" : "--lines");
     if (!settings.chat && (!settings.input || settings.is_raw) && (settings.asking.system || settings.asking.variables))
         return fail(err, ERR_INPUT, "%s needs --chat, or --input without --raw",
                     settings.asking.system ? "--system" : "--chat-template-kwargs");

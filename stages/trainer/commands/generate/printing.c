@@ -40,6 +40,11 @@ bool text_stream_print_growth(const completion *made, void *stream, error *err) 
     return made->stopped || text_stream_print(stream, made, err);
 }
 
+void completion_mention_cut(const completion *made) {
+    text_print_line(stderr, "[cut off after %s tokens; --tokens allows more]",
+                    figure_count((int64_t)made->ids.count).text);
+}
+
 json_t *completion_text(const tokenizer *words, const token_list *ids) {
     buffer text = decoded(words, ids), valid = {0};
     buffer_append(&valid, "", 0);
@@ -84,6 +89,8 @@ bool completion_print_json(const tokenizer *words, const completion *made, error
         answer = json_build("{so so sb}", "text", completion_text(words, &made->ids), "ids", ids, "stopped",
                             made->stopped == STOP_TOKEN);
     }
+    if (json_object_get(made->note, "line"))
+        json_object_set(answer, "line", json_object_get(made->note, "line"));
     print_harmless_json(answer);
     json_decref(answer);
     return flush_output(err);

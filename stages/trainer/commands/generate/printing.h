@@ -15,9 +15,12 @@ bool text_stream_print(text_stream *self, const completion *made, error *err);
 /* For a completer's `on_token`, with the stream as its context. The end is left to its taker. */
 completion_taker text_stream_print_growth;
 
+/* Says on standard error that an answer ran out of tokens. */
+void completion_mention_cut(const completion *made);
+
 /* A new JSON string. Bytes that are no UTF-8 are written as \xNN. */
 json_t *completion_text(const tokenizer *words, const token_list *ids);
 
-/* Both print one line, for a fault too. A note's `place` says where that is. */
+/* Both print one line, for a fault too. A note's `place` says where that is, and its `line` goes into the JSON. */
 bool completion_print_json(const tokenizer *words, const completion *made, error *err);
 bool completion_print_line(const tokenizer *words, const completion *made, error *err);
