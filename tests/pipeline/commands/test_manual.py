@@ -1,5 +1,6 @@
 """The manual against the product."""
 
+import glob
 import json
 import re
 import shlex
@@ -82,6 +83,7 @@ def test_the_readmes_commands_work_on_a_tiny_model(tmp_path, monkeypatch):
     assert len(commands) >= 4 and all(words[0] in ("gradpipe", "scripts/setup") for words in lines)
     for words in commands:
         smaller = ["run.model=base/final", "run.steps=2"] if words[0] in ("run", "check") else []
-        assert gradpipe(*words, *smaller).stdout
+        expanded = [name for word in words for name in (glob.glob(word) if "*" in word else [word])]
+        assert gradpipe(*expanded, *smaller, input="Hello\n").stdout
     assert json.loads((tmp_path / "runs/tune/final/adapter_config.json").read_text())["peft_type"] == "LORA"
     assert "dir   = runs/chat\n" in gradpipe("new", "finetune-lora").stdout  # where the first release's runs of it are
