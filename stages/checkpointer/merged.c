@@ -56,7 +56,7 @@ static bool open_outline(inference *self, const char *folder, quantize_choice qu
     if (!inference_outline(self, folder, err))
         return false;
     if (!frozen_base_choose(&self->source, &self->architecture, quantize, err))
-        return blame(err, "--base-quantize");
+        return wrap(err, "--base-quantize");
     vocabulary_untie_for_merging(&self->architecture, &self->tuning.adapter);
     const model_spec spec = inference_spec(self);
     const frozen_home frozen = frozen_base_home(&self->source, &self->architecture);

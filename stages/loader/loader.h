@@ -144,7 +144,7 @@ bool loader_publish_prompts(loader *self, error *err);
 /* Tells what was skipped, cut or left out, and what may not be as was meant. */
 void loader_warn(loader *self);
 /* Refuses a run that could not learn the token with which its chats end a turn. */
-bool loader_check_turn_end(const loader *self, error *err);
+bool loader_check_turn_end(const loader *self, bool is_first_start, error *err);
 /* Whether a classifier's records in the files of that key are pairs. A source is judged by the line last read. */
 head_texts loader_texts(const loader *self, data_split split);
 /* New figures for `gradpipe check`. */
@@ -171,6 +171,11 @@ bool loader_show_image(const loader *self, int64_t index, int32_t label, error *
 
 /* ---- added_tokens.c ---- */
 
-/* Once the tokenizer is open: replaces it by one that has run.add_tokens, and widens `vocabulary` for them. */
+/* Once the tokenizer is open: replaces it by one that has run.add_tokens, and widens `vocabulary` for them. A
+ * branch inherits its parent's. Refuses a tokenizer that lacks a token which the weights were tuned with. */
 bool loader_add_tokens(loader *self, error *err);
+/* Whether run.add_tokens can hold this token. */
+bool loader_can_list_token(const char *token);
+/* A new value for that key, as a run's identity spells it. `last` is one more token, or NULL. */
+char *loader_list_tokens(const text_list *tokens, const char *last);
 bool loader_adds_token(const loader *self, int32_t id);

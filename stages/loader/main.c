@@ -25,7 +25,8 @@ static const option options[] = {
     {"run.add_tokens", AT(add_tokens), .defines_weights = true,
      .help =
          "Special tokens to add to the tokenizer. Their rows start at the mean of the old ones, and train under any "
-         "trainer.tune. A token that the vocabulary already has keeps its row, which then trains too."},
+         "trainer.tune. A token that the vocabulary already has keeps its row, which then trains too. Unset, a branch "
+         "has its parent's."},
     {"run.task", AT(objective), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help =
          "What is learned: each next token, a record's label, or an image's. The default is causal_lm; classify for "
@@ -301,8 +302,8 @@ static bool load_and_serve(stage *owner, error *err) {
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
     const bool is_first_start = !json_get_integer(start, "step", 0);
-    if ((is_first_start && !loader_check_turn_end(&self, err)) ||
-        ((is_first_start || json_get_flag(start, "branch")) && !loader_check_unknown_tokens(&self, err)))
+    if ((is_first_start || json_get_flag(start, "branch")) &&
+        !(loader_check_turn_end(&self, is_first_start, err) && loader_check_unknown_tokens(&self, err)))
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);

@@ -235,16 +235,81 @@ static bool model_stops_at(const loader *self, const json_t *model, int32_t id) 
     return stops;
 }
 
-bool loader_check_turn_end(const loader *self, error *err) {
+/* Whether a stop id comes after an answer all the same. One that is no target helps only a model that knows it. */
+static bool stops_after_answer(const loader *self, const json_t *model) {
+    json_t *messages =
+        json_build("[{ss ss} {ss ss}]", "role", "user", "content", "Why", "role", "assistant", "content", "So");
+    token_encoder *encoder = token_encoder_new(self->tokenizer);
+    token_list ids = {0};
+    target_list targets = {0};
+    chat_encode(self->chat, encoder, (chat_input){messages, .unix_seconds = CHAT_TRAINING_UNIX_SECONDS}, &ids, &targets,
+                &(error){0});
+    bool has_begun = false, stops = false;
+    for (size_t i = 0; i < targets.count && !stops; i++) {
+        has_begun |= targets.items[i];
+        stops = has_begun && (targets.items[i] || json_get_flag(model, "pretrained")) &&
+                (ids.items[i] == tokenizer_end_id(self->tokenizer) || model_stops_at(self, model, ids.items[i]));
+    }
+    free(ids.items);
+    free(targets.items);
+    token_encoder_free(encoder);
+    json_decref(messages);
+    return stops;
+}
+
+/* Whether the chats bring their own end-of-text, as the first of each part shows. */
+static bool chats_end_themselves(const loader *self) {
+    bool all = !self->source;
+    EACH (part, &self->parts[SPLIT_TRAIN]) {
+        const corpus *records = &part->input.corpus;
+        if (!all || !part->input.has_chats || !records->records)
+            continue;
+        const int64_t count = corpus_record_at(records, 1).start;
+        int32_t *ids = NEW_ARRAY(int32_t, count), *labels = NEW_ARRAY(int32_t, count);
+        const bool is_read = corpus_read(records, 0, count, ids, labels, &(error){0});
+        all = false;
+        for (int64_t i = 0; is_read && i < count; i++)
+            all |= labels[i] >= 0 && labels[i] == tokenizer_end_id(self->tokenizer);
+        free(ids);
+        free(labels);
+    }
+    return all;
+}
+
+/* Generation stops only at a token, so no kind of tuning helps here. */
+static bool check_plain_end(const loader *self, const json_t *model, error *err) {
+    const char *text = chat_plain_end(self->chat);
+    if (!*text || self->settings.objective != OBJECTIVE_CAUSAL_LM || stops_after_answer(self, model) ||
+        chats_end_themselves(self))
+        return true;
+    char *tokens = loader_list_tokens(&self->settings.add_tokens, text);
+    error_set(
+        err, ERR_INPUT,
+        "the chat template ends a turn with %.100s, which is plain text to this tokenizer, so the model would "
+        "write it out and never stop. %s a chat_template.jinja that ends turns with the model's end-of-text token",
+        text,
+        loader_can_list_token(text) ? path_format("Set `run.add_tokens=%s` to make it a token, or use", tokens).text
+                                    : "Use");
+    free(tokens);
+    return false;
+}
+
+bool loader_check_turn_end(const loader *self, bool is_first_start, error *err) {
     const json_t *model = stage_fact(self->stage, "model");
-    int32_t end = self->has_chats ? chat_end_id(self->chat) : -1;
-    if (end < 0 || stage_command_is(self->stage, "eval") || stage_command_is(self->stage, "data") ||
-        !json_is_false(json_object_get(model, "trains_vocabulary")) || json_get_flag(model, "trains_head") ||
+    if (!self->has_chats || stage_command_is(self->stage, "eval") || stage_command_is(self->stage, "data"))
+        return true;
+    const int32_t end = chat_end_id(self->chat);
+    if (end < 0)
+        return check_plain_end(self, model, err);
+    if (!is_first_start) /* a branch's parent may have trained that token */
+        return true;
+    if (!json_is_false(json_object_get(model, "trains_vocabulary")) || json_get_flag(model, "trains_head") ||
         loader_adds_token(self, end) || model_stops_at(self, model, end))
         return true;
     buffer token = {0};
     buffer_append(&token, "", 0);
     tokenizer_decode(self->tokenizer, &end, 1, &token);
+    char *tokens = loader_list_tokens(&self->settings.add_tokens, token.items);
     error_set(
         err, ERR_INPUT,
         "the chat template ends a turn with %s (id %d), which is not among the model's own stop ids; a base model "
@@ -253,7 +318,8 @@ bool loader_check_turn_end(const loader *self, error *err) {
         "chat_template.jinja that ends turns with the "
         "model's end-of-text token. If the model does know it, list %d under eos_token_id in its "
         "generation_config.json",
-        token.items, end, token.items, end);
+        token.items, end, tokens, end);
+    free(tokens);
     free(token.items);
     return false;
 }

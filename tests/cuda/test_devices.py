@@ -90,7 +90,7 @@ def test_too_little_memory_is_refused_before_step_1_with_what_would_fit(tmp_path
     assert needed > mebibytes * MIB > free > (mebibytes - 32) * MIB
     assert not run.records()
     for advice in line.partition("it fits with ")[2].split(", or "):
-        assert "GPU memory" not in gradpipe("check", run.manifest, *advice.split()).stderr
+        assert "GPU memory" not in gradpipe("check", run.manifest, *advice.partition(" (")[0].split()).stderr
 
 
 def test_auto_takes_nearly_all_the_rows_that_fit(tmp_path):
@@ -146,7 +146,7 @@ def test_a_plan_without_a_gpu_says_so_and_finds_what_fits_one(tmp_path, host_run
     run = eight_billion_run(tmp_path, loader__batch=8, loader__seq_len=4096, trainer__device_memory="24G")
     line = refused("check", run.manifest, naming=["of CPU memory in fp32", "run.device=cuda"])
     for advice in line.partition("it fits with ")[2].split(", or "):
-        plan = run.check(*advice.split())
+        plan = run.check(*advice.partition(" (")[0].split())
         assert plan["fits"] and (plan["device"] == "cuda") == ("run.device=cuda" in advice)
 
 
@@ -159,7 +159,7 @@ def test_a_resumed_run_is_offered_only_what_it_may_change(tmp_path):
     for advice in (
         refused("check", run.manifest, *tight, naming=["it fits with"]).split("it fits with ")[1].split(", or ")
     ):
-        assert run.check(*tight, *advice.split())["fits"]
+        assert run.check(*tight, *advice.partition(" (")[0].split())["fits"]
 
 
 def test_heads_that_are_too_wide_are_refused(tmp_path):

@@ -76,6 +76,10 @@ int32_t chat_end_id(const chat_template *self) {
     return self->inserts_end ? tokenizer_end_id(self->tokens) : self->plain.closing_id;
 }
 
+const char *chat_plain_end(const chat_template *self) {
+    return chat_end_id(self) < 0 && self->plain.closing.count ? self->plain.closing.items : "";
+}
+
 void chat_add_stop_ids(const chat_template *self, token_list *ids) {
     if (chat_end_id(self) >= 0)
         PUSH(ids, chat_end_id(self));
@@ -99,8 +103,8 @@ chat_places chat_places_of(const chat_template *self, bool has_tools) {
 
 /* Few templates have these, and the others keep their fingerprints. */
 static uint64_t hash_rare_rules(uint64_t hash, const chat_format *format) {
-    const int rules =
-        !!format->earlier_closing.count + 2 * !!format->result_opening.count + 4 * !!format->places.call_reasoning;
+    const int rules = !!format->earlier_closing.count + 2 * !!format->result_opening.count +
+                      4 * !!format->places.call_reasoning + 8 * chat_keeps_end_of_text(format);
     return rules ? hash_number(hash, (uint64_t)rules) : hash;
 }
 

@@ -23,7 +23,9 @@ bool chat_is_default(const chat_template *self);
 const char *chat_text(const chat_template *self);
 /* The id that ends an assistant's turn, at which generation stops; -1 when the template ends it with plain text. */
 int32_t chat_end_id(const chat_template *self);
-/* Appends that id, and those with which the template ends a tool call or an earlier answer instead. */
+/* That plain text, without the white space around it; empty if a token ends the turn, or nothing does. */
+const char *chat_plain_end(const chat_template *self);
+/* Appends the id that ends a turn, and those with which the template ends a tool call or an earlier answer instead. */
 void chat_add_stop_ids(const chat_template *self, token_list *ids);
 /* Changes whenever the ids or targets of any chat could. It covers tokenizer_fingerprint. */
 uint64_t chat_fingerprint(const chat_template *self);

@@ -34,8 +34,13 @@ static void set_content(json_t *messages, size_t index, text_slice content) {
     json_array_set_new(messages, index, message);
 }
 
+bool chat_keeps_end_of_text(const chat_format *format) {
+    return format->closing_id < 0 && format->closing.count &&
+           !slice_ends_with(slice_of(&format->closing), special_token(format, "eos_token"));
+}
+
 static text_slice without_end(const chat_format *format, text_slice text) {
-    const text_slice ends[] = {special_token(format, "eos_token"),
+    const text_slice ends[] = {chat_keeps_end_of_text(format) ? SLICE("") : special_token(format, "eos_token"),
                                format->closing_id >= 0 ? slice_of(&format->closing) : SLICE("")};
     for (size_t i = 0; i < COUNT(ends); i++) {
         const text_slice trimmed = slice_cut(text, 0, slice_trimmed_size(text));

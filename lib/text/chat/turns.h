@@ -63,6 +63,9 @@ typedef struct {
 bool chat_find_targets(const chat_format *self, const chat_input *chat, chat_rendering *rendering, error *err);
 void chat_rendering_free(chat_rendering *rendering);
 
+/* From rows.c. Where plain text ends a turn, an end-of-text in the message is all that can stop the model. */
+bool chat_keeps_end_of_text(const chat_format *format);
+
 bool chat_is_assistant(const chat_input *chat, size_t index);
 /* A new array. */
 json_t *chat_first_messages(const json_t *messages, size_t count);

@@ -32,6 +32,7 @@ typedef struct {
     token_encoder *encoder;
     file_path tokenizer_source, tokenizer_adapter; /* as tokenizer_open_adapted took them */
     chat_template *chat;                           /* from session_chat on */
+    int64_t tuned_vocabulary;                      /* if `model` is the base of the one that was named; else 0 */
 } inference_session;
 
 /* Reads the architecture and the tokenizer, and no weights. */

@@ -47,7 +47,7 @@ static bool offer_smaller_passes(advice *self, plan_inputs inputs) {
     while (inputs.row_tokens >= 128 && !helps(self, &inputs))
         inputs.row_tokens /= 2;
     offer(self, &inputs, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, inputs.row_tokens).text,
-          " loader.too_long=skip");
+          " loader.too_long=skip (which leaves out every longer record)");
     return false;
 }
 
@@ -121,9 +121,19 @@ static void offer_narrow_moments(advice *self, plan_inputs inputs, const char *p
     offer_variant(self, inputs, "trainer.optimizer=adamw8bit", pass_keys, with_layouts);
 }
 
+/* Files with MXFP4 experts have their other layers in floats. */
+static bool is_in_four_bits(const frozen_home *frozen) {
+    const char *name;
+    const json_t *type;
+    json_object_foreach ((json_t *)frozen->quantized_views, name, type)
+        if (!text_equal(json_string_value(type), dtype_name(DTYPE_MXFP4)))
+            return true;
+    return frozen->to_nf4;
+}
+
 static void offer_quantized(advice *self, plan_inputs inputs, const char *keys, const char *pass_keys,
                             bool with_layouts) {
-    if (inputs.frozen.to_nf4 || inputs.frozen.quantized_views || inputs.architecture->has.convolutions)
+    if (is_in_four_bits(&inputs.frozen) || !inputs.architecture->has.linear_modules)
         return;
     inputs.frozen.to_nf4 = true;
     offer_variant(self, inputs, keys, pass_keys, with_layouts);

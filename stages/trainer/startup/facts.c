@@ -15,6 +15,11 @@ void trainer_publish_model(trainer *self) {
         json_object_update_new(fact, json_build("{so so}", "adapter_folder",
                                                 json_text(self->source.adapter_folder.text), "generation_folder",
                                                 json_text(model_source_generation_folder(&self->source))));
+    if (*self->source.adapter_folder.text)
+        json_object_set_new(fact, "base_folder", json_text(self->source.base.folder.text));
+    file_path parent;
+    if (trainer_locate_parent(self, &parent))
+        json_object_set_new(fact, "parent_folder", json_text(parent.text));
     json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
                                             self->source.base.has_weights));
     if (tune_trains_head(architecture, &self->adapter))

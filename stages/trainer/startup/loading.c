@@ -45,6 +45,25 @@ static bool place_frozen_weights(trainer *self, frozen_home *home, error *err) {
            fail_errno(err, ERR_SYSTEM, "protecting the frozen weights");
 }
 
+/* The next step may be in a warm-up or on a plateau that both lengths share, so the last one is compared too. */
+static void warn_of_new_length(trainer *self) {
+    const schedule_settings *schedule = &self->settings.schedule;
+    const run_state *run = &self->state.run;
+    const int64_t steps[] = {run->step + 1, MAX(MIN(run->steps, self->steps), run->step + 1)};
+    for (size_t i = 0; i < COUNT(steps); i++) {
+        const double now = schedule_rate(schedule, steps[i], self->steps),
+                     before = schedule_rate(schedule, steps[i], run->steps);
+        if (now == before)
+            continue;
+        const int digits = text_equal(path_format("%.3g", now).text, path_format("%.3g", before).text) ? 9 : 3;
+        event_warn(self->stage,
+                   "the length changed from %" PRId64 " to %" PRId64 " steps, so the schedule moves: step %" PRId64
+                   " gets the rate %.*g, not %.*g",
+                   run->steps, self->steps, steps[i], digits, now, digits, before);
+        return;
+    }
+}
+
 static bool restore(trainer *self, const json_t *start, error *err) {
     run_state *run = &self->state.run;
     bool same_optimizer, branch = json_get_flag(start, "branch"), is_lead = self->layout.is_lead;
@@ -55,13 +74,8 @@ static bool restore(trainer *self, const json_t *start, error *err) {
     if (is_lead && !same_optimizer)
         event_warn(self->stage,
                    "the checkpoint was trained with another optimizer or head, so the optimizer's state starts afresh");
-    const schedule_settings *schedule = &self->settings.schedule;
     if (is_lead && !branch && run->steps != self->steps)
-        event_warn(self->stage,
-                   "the length changed from %" PRId64 " to %" PRId64 " steps, so the schedule moves: step %" PRId64
-                   " gets the rate %.3g, not %.3g",
-                   run->steps, self->steps, run->step + 1, schedule_rate(schedule, run->step + 1, self->steps),
-                   schedule_rate(schedule, run->step + 1, run->steps));
+        warn_of_new_length(self);
     if (branch || run->steps != self->steps)
         run->told_to_finish = 0;
     if (branch) { /* it keeps its own record, perhaps on other data */

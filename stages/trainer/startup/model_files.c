@@ -75,12 +75,22 @@ static const char *branch_source(trainer *self) {
 
 /* A branch without run.model reads its config and tokenizer from the copy in origin/. Checkpoints are pruned, and a
  * stage that restarts must still find these files. */
-static file_path model_name(trainer *self) {
-    if (self->settings.model)
-        return path_format("%s", self->settings.model);
+static file_path parent_name(trainer *self) {
     file_path name = path_format("%s", branch_source(self));
     origin_recall(self->settings.from, &name);
     return name;
+}
+
+static file_path model_name(trainer *self) {
+    return self->settings.model ? path_format("%s", self->settings.model) : parent_name(self);
+}
+
+bool trainer_locate_parent(trainer *self, file_path *out) {
+    model_location found;
+    if (!self->settings.from || !model_locate_on_disk(parent_name(self).text, &found, &(error){0}))
+        return false;
+    *out = found.folder;
+    return true;
 }
 
 /* A branch takes these from its checkpoint, whatever run.model says: the adapter's shape and scale, the order of the

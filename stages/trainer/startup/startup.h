@@ -17,6 +17,8 @@ bool trainer_prepare_model(trainer *self, bool training, error *err);
 
 /* Reads the architecture and the adapter's settings, and resolves the options that depend on them. */
 bool trainer_open_model(trainer *self, error *err);
+/* The checkpoint that a branch began from; false if the run is no branch. */
+bool trainer_locate_parent(trainer *self, file_path *out);
 /* Returns the tuning that the files and the options give, with a head for these classes. `classes` is NULL for a
  * language head, and for planning before the data is known. */
 model_tuning trainer_tuning(const trainer *self, const json_t *classes);

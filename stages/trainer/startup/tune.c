@@ -127,8 +127,8 @@ static bool parse_pattern(const char *key, const text_list *entries, json_t *pat
         const double value = colon ? strtod(colon + 1, &end) : 0;
         if (!colon || colon == *entry || *end || !(value > 0 && value < 1e9) ||
             text_valid_utf8(*entry, strlen(*entry)) < strlen(*entry))
-            return fail_key(err, key, "has `%s`; write PATTERN:NUMBER, such as q_proj:16, with a number above 0",
-                            *entry);
+            return fail_key(err, key, "has `%s`; write PATTERN:NUMBER, such as q_proj:16, with a number above 0%s",
+                            *entry, colon ? "" : ". Each comma ends an entry, so write x{1,2} as xx?, or as (x|xx)");
         json_object_update_missing_new(patterns, json_build("{s{}}", key));
         char *pattern = text_trimmed(*entry, (size_t)(colon - *entry));
         json_object_update_missing_new(json_object_get(patterns, key),

@@ -192,12 +192,12 @@ DATA = [
     case(f"{LM} loader.data=long-chat.jsonl loader.seq_len=50", "loader.too_long=truncate"),
     case(f"{LM} loader.data=long-chat.jsonl loader.seq_len=50", re.compile(r"loader.seq_len=\d+")),
     case(
-        f"{LM} loader.data=tools.jsonl",
+        f"{LM} loader.data=tools.jsonl run.add_tokens=<|end|>",
         "loader.ignore_fields=tools",
         before=write("base/final/chat_template.jinja", PLAIN_TEMPLATE),
     ),
     case(
-        f"{LM} loader.data=tools.jsonl",
+        f"{LM} loader.data=tools.jsonl run.add_tokens=<|end|>",
         "a chat_template.jinja that has one",
         write("base/final/chat_template.jinja", TEMPLATE),
         write("base/final/chat_template.jinja", PLAIN_TEMPLATE),

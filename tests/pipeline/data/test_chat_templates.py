@@ -330,7 +330,9 @@ def plant_and_look(template, seed):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     written = " ".join(text_of(row["input_ids"]) for row in rows)
     targets = " ".join(text_of(label for label in row["labels"] if label >= 0) for row in rows)
-    report = run.check(keys)
+    done = subprocess.run([GRADPIPE, "check", run.manifest, keys], capture_output=True, encoding="utf-8")
+    turn_end = re.findall(r"`(run\.add_tokens=.+?)`", done.stderr)  # the tokenizer lacks most templates' marks
+    report = run.check(keys, *turn_end)
     ignored = report.get("ignored_fields", "").split(", ")
     lost = 0
     for record in records:

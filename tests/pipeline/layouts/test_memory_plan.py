@@ -11,6 +11,7 @@ import pytest
 from cases import TOLERANCE
 from harness import TINY_LLAMA, Run, assert_same_run, gradpipe, refused, write_json
 from tuning_models import FAMILIES, answer, make_base, tuning
+from vision_models import VIT, vit_run
 
 UNTIED = TINY_LLAMA | {"tie_word_embeddings": False, "attention_dropout": 0.1}
 WIDE_MLP = UNTIED | {"intermediate_size": 512, "num_hidden_layers": 4, "max_position_embeddings": 256}
@@ -218,7 +219,22 @@ def test_what_changes_the_maths_is_offered_and_never_taken(tmp_path, tune, enoug
     limit = f"trainer.device_memory={needs(run, enough)}"
     remedies = refused("run", run.manifest, limit, naming=["all layers recomputed"]).split("it fits with ")[1]
     assert remedy in remedies.split(", or ") and not run.records()
-    assert all(run.check(limit, *each.split())["fits"] for each in remedies.split(", or "))
+    assert all(run.check(limit, *each.partition(" (")[0].split())["fits"] for each in remedies.split(", or "))
+
+
+def test_shorter_rows_are_offered_with_their_cost(tmp_path):
+    model = write_json(tmp_path / "config.json", TINY_LLAMA | {"max_position_embeddings": 2000})
+    run = Run(tmp_path, run__model=model, loader__data="synthetic", loader__batch=1, loader__seq_len=2000)
+    limit = f"trainer.device_memory={needs(run, 'recompute=true') // 3}"
+    refused(
+        "check", run.manifest, limit, *keys("recompute=false"), naming=["too_long=skip (which leaves out every longer"]
+    )
+
+
+def test_four_bits_are_offered_for_a_vit(tmp_path):
+    run = vit_run(tmp_path, config=VIT | {"hidden_size": 256, "intermediate_size": 2048}, trainer__tune="lora")
+    limit = f"trainer.device_memory={needs(run, 'quantize=nf4')}"
+    refused("check", run.manifest, limit, naming=["trainer.quantize=nf4"])
 
 
 @pytest.mark.parametrize(("tokens", "memory"), [(4096, "7.5G"), (100_000, "23G")])

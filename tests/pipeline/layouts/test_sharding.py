@@ -230,7 +230,7 @@ def test_a_laptop_can_ask_whether_seven_billion_parameters_fit_eight_cards(tmp_p
     small = [*cards, "trainer.device_memory=8G", "loader.micro_batch=4"]
     line = refused("check", run.manifest, *small, naming=["trainer.offload=", "trainer.recompute=true"])
     for advice in line.partition("it fits with ")[2].split(", or "):
-        assert run.check(*small, *advice.split())["fits"]
+        assert run.check(*small, *advice.partition(" (")[0].split())["fits"]
     refused("run", run.manifest, "run.device=cpu", "trainer.device_memory=1M", naming=["makes it fit"])
     assert not run.records()
 

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from harness import TINY_LLAMA, Run, gradpipe, refused, write_json, write_records
+from tiny_tokenizers import END, gpt2_like, write_tokenizer
 from tuning_models import GPT2, VARIANTS, adapter_weights, answer, make_base, tuning
 
 CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
@@ -88,8 +89,12 @@ def test_a_base_model_learns_to_end_its_turn(tmp_path, is_known):
     (start / "chat_template.jinja").write_text(TEMPLATE)
     data = write_records(tmp_path / "chats.jsonl", [CHAT] * 4)
     run = tuning(tmp_path, start, loader__data=data, run__steps=60, trainer__lr=0.02, trainer__lora_dropout=0)
-    if is_known:
-        refused("run", run.manifest, naming=["run.add_tokens=<|end|>"])
+    refused(
+        "run",
+        run.manifest,
+        "loader.seq_len=32",
+        naming=["run.add_tokens=<|end|>", "stop ids" if is_known else "plain text"],
+    )
     run.run("run.add_tokens=<|end|>", "trainer.sample_prompts=a", "trainer.eval_every=60")
     assert run.records("sample")[-1]["answer"] == "b"
     assert json.loads((run.folder / "final/adapter_config.json").read_text())["trainable_token_indices"] == [257]
@@ -97,6 +102,49 @@ def test_a_base_model_learns_to_end_its_turn(tmp_path, is_known):
     for model in (run.folder, tmp_path / "merged"):
         said = answer("generate", model, "--chat", "a", "--temperature", 0)
         assert (said["text"], said["stopped"]) == ("b", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "tokenizer"), [("lora", 257, None), ("full", 264, None), long("full", 257, "bytes")]
+)
+def test_added_tokens_stay_with_the_weights(tmp_path, kind, rows, tokenizer):
+    base = make_base(tmp_path / "base", {**TINY_LLAMA, "vocab_size": rows})
+    data = write_records(tmp_path / "texts.jsonl", [{"text": "a<x>b<y>" * (1 + i % 3)} for i in range(8)])
+    settings = {"loader__data": data, "checkpointer__every": 3, "run__tokenizer": tokenizer}
+    parent = tuning(tmp_path, base, kind, run__add_tokens="<x>,<y>", **settings).run()
+    branch = tuning(tmp_path, base, kind, "branch", run__from=parent.checkpoint(3), **settings)
+    refused("run", branch.manifest, "run.add_tokens=<y>,<x>", naming=["run.add_tokens", "<x> as id 257", "id 258"])
+    refused("run", branch.manifest, "run.add_tokens=<x>,<y>,<z>", naming=["<z>", "a branch cannot add"])
+    assert branch.run().weights_hash() == parent.weights_hash()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (branch.folder / "final" / name).read_text() == (parent.folder / "final" / name).read_text()
+    branch.run("run.steps=7")
+    lack = ["<x> as id 257", "lacks it"]
+    further = tuning(tmp_path, parent.folder, kind, "further", **settings)
+    refused("run", further.manifest, f"run.tokenizer={base}", naming=["run.tokenizer", *lack])
+    refused("eval", parent.folder, f"loader.valid={data}", f"run.tokenizer={base}", naming=lack)
+    refused("generate", parent.folder, "--tokenizer", base, "--prompt", "a", naming=["--tokenizer", *lack])
+    gradpipe("generate", parent.folder, "--tokenizer", branch.folder / "final", "--prompt", "<x>", "--tokens", 1)
+    if rows == 257:
+        refused("generate", parent.folder, "--base", "--prompt", "<y>", naming=["(<y>)", "the tuning added"])
+
+
+def test_a_turn_that_ends_in_plain_text_needs_something_to_stop_at(tmp_path, base):
+    words = write_tokenizer(tmp_path / "words", gpt2_like(), tokenizer_config={"eos_token": END})
+    (words / "chat_template.jinja").write_text(TEMPLATE.replace("<|end|>", "### End"))
+    data = write_records(tmp_path / "chats.jsonl", [CHAT] * 4)
+    model = write_json(tmp_path / "config.json", {**TINY_LLAMA, "vocab_size": 264})
+    run = tuning(tmp_path, model, "full", run__tokenizer=words, loader__data=data, loader__seq_len=32)
+    refused("check", run.manifest, "run.add_tokens=<a>", naming=["plain text", "`run.add_tokens=<a>, ### End`"])
+    refused("check", run.manifest, "run.add_tokens=<a> <b>", naming=["`<a> <b>`", "comma"])
+    run.check("run.add_tokens=### End")
+    write_records(data, [{"messages": [CHAT["messages"][0], {"role": "assistant", "content": "b" + END}]}] * 4)
+    run.check()
+    assert 259 in run.rows()[0]["input_ids"]
+    run.run("run.steps=1")
+    write_records(data, [CHAT] * 4)
+    branch = [f"run.from={run.checkpoint(1)}", f"run.dir={tmp_path / 'branch'}", "run.steps=2"]
+    assert "plain text" in gradpipe("run", run.manifest, *branch, code=2).stderr
 
 
 @pytest.mark.long
@@ -125,6 +173,7 @@ def test_a_classifier_takes_them_too(tmp_path):
         ("trainer.train_modules=layers", ["train_modules", "layers.0"]),
         ("trainer.train_modules=mlp trainer.lora_targets=up_proj", ["train_modules", "leaves it none"]),
         ("trainer.ensure_weight_tying=true", ["ensure_weight_tying", "train_modules"]),
+        ("trainer.rank_pattern=[0-9]{1,2}.mlp.up_proj:4", ["rank_pattern", "comma"]),
         ("run.add_tokens=<a>,<a>", ["add_tokens", "twice"]),
         ("run.add_tokens=<a> trainer.lora_targets=lm_head", ["add_tokens", "both LoRA and"]),
         ("run.add_tokens=<a> trainer.train_modules=lm_head", ["add_tokens", "or neither"]),

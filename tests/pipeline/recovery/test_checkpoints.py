@@ -270,7 +270,9 @@ def test_a_lost_final_folder_is_written_again(tmp_path):
 def test_a_greater_length_continues_a_finished_run(tmp_path):
     run = Run(tmp_path, trainer__schedule="constant").run().run("run.steps=10")
     assert_same_run(run, Run(tmp_path, "unbroken", trainer__schedule="constant").run("run.steps=10"))
-    assert "from 6 to 10 steps, so the schedule moves" in run.records("warning")[0]["message"]
+    assert not run.records("warning")
+    cosine = Run(tmp_path, "cosine", trainer__schedule="cosine").run().run("run.steps=10")
+    assert "from 6 to 10 steps, so the schedule moves" in cosine.records("warning")[0]["message"]
     refused("run", run.manifest, "run.steps=8", naming=["run.steps", "already at step 10"])
     never = Run(tmp_path, "never", checkpointer__every="never").run()
     refused("run", never.manifest, "run.steps=8", naming=["no whole checkpoint", "run.model="])

@@ -81,6 +81,7 @@ static bool switch_to_base(asking *self, error *err) {
     inference base;
     if (!base_model_open(&self->session.model, &base, err))
         return wrap(err, "--base");
+    self->session.tuned_vocabulary = self->session.model.architecture.vocabulary;
     inference_close(&self->session.model);
     self->session.model = base;
     return true;
