@@ -1,6 +1,7 @@
 import os
 import socket
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,16 @@ def pytest_configure(config):
     os.environ.setdefault(
         "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface")
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (share := item.get_closest_marker("one_in")) and not item.get_closest_marker("long"):
+            if seen[item.function] % share.args[0]:
+                item.add_marker("long")
+            seen[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True)

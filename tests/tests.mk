@@ -13,7 +13,7 @@ PYTEST_SANITIZED := STRICT= ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanit
 PYTEST_PARITY    := GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS)
 # No test spends its time in these, and under the sanitizers they compile in half the time without optimisation.
 # Their warnings are left to the plain build.
-UNOPTIMISED := supervisor stages/checkpointer stages/logger stages/server stages/trainer
+UNOPTIMISED := supervisor stages/checkpointer stages/logger stages/server stages/trainer lib/hub lib/models lib/remote
 $(foreach folder,$(UNOPTIMISED),build/sanitized/obj/$(folder)/%): override CFLAGS += -O0 -w
 
 .PHONY: tools test test-programs test-unit test-cuda test-pipeline unit host-runner unit-cuda sanitized-programs \

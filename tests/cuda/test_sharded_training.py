@@ -69,6 +69,7 @@ def test_a_layout_follows_one_cpu_process(tmp_path, layout, tune, precision, tol
         pytest.param("replicas=2 tensor_parallel=2 zero=3 reduce=nccl", "true", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.one_in(2)
 def test_the_gpus_of_two_hosts_follow_one_cpu_process(tmp_path, layout, across):
     """Each host has a loopback of its own, so NCCL must not be kept to that."""
     here = short_run(tmp_path, "cpu").run("run.device=cpu")

@@ -59,6 +59,7 @@ def test_twelve_steps_and_the_config_as_transformers_saves_it(tmp_path, name):
 
 
 @each_case(is_first_of_its_family)
+@pytest.mark.one_in(2)
 def test_lora_in_and_out(tmp_path, name):
     case = FAMILY_CASES[name]
     base = save_random_model(case, tmp_path / "model")

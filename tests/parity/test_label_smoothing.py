@@ -34,6 +34,7 @@ class Smoothed(Tuning):
     ],
     ids=["fused", "ref", "split-vocabulary", "classify"],
 )
+@pytest.mark.one_in(3)
 def test_smoothed_training_follows_pytorch_and_evaluation_is_plain(tmp_path, tuning, layout):
     model, run = tuning.start(tmp_path)
     first, steps = tuning.tensors(model), tuning.steps()

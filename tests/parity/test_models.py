@@ -34,6 +34,7 @@ def assert_same_loss(folder, tmp_path, records, tolerance=1e-5):
     "layouts", [[(2, 2)], pytest.param([(1, "auto"), (1, 1), (3, "auto")], marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(2)
 def test_training_under_each_layout(tmp_path, name, layouts):
     expected, reference = train_case(tmp_path, CASES[name])
     for replicas, micro_batch in layouts:
@@ -94,6 +95,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5},
     ],
 )
+@pytest.mark.one_in(2)
 def test_rope_far_out_in_both_spellings(tmp_path, rope):
     ids = torch.randint(SHAPE["vocab_size"], (4000,), generator=torch.Generator().manual_seed(0)).tolist()
     records = [{"input_ids": ids, "labels": [-100] * 3980 + ids[3980:]}]

@@ -146,6 +146,7 @@ def compare(tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_in(3)
 def test_prose_odd_text_and_every_vocabulary_entry(compare, family):
     spec = FAMILIES[family]()
     reference = Tokenizer.from_str(json.dumps(spec))
@@ -157,6 +158,7 @@ def test_prose_odd_text_and_every_vocabulary_entry(compare, family):
 @pytest.mark.parametrize(
     "family", ["gpt2", "llama2", "gpt-neox", "llama3", pytest.param("o200k", marks=pytest.mark.long)]
 )
+@pytest.mark.one_in(4)
 def test_long_runs(compare, family):
     compare(FAMILIES[family](), ["A" * 2**20, " " * 2**20, "\n" * 2**20, "中" * (2**20 // 3)])
 
@@ -171,6 +173,7 @@ def test_long_runs(compare, family):
     ],
     ids=["regex", "punctuation", "digits", "nfc"],
 )
+@pytest.mark.one_in(2)
 def test_every_character(compare, parts):
     """Each follows an "a" that merges with any byte, unless a border falls between them."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -208,6 +211,7 @@ def test_nfc_of_random_marks(compare):
 
 @pytest.mark.parametrize("invert", [False, True])
 @pytest.mark.parametrize("behavior", BEHAVIORS)
+@pytest.mark.one_in(3)
 def test_split_behaviors(compare, behavior, invert):
     sought = [("Regex", p) for p in [r"\d|\s+", r"[ab]*", r"(?=e)|$", f"(?:{QWEN})", QWEN, BLOOM]]
     for kind, pattern in [*sought, ("String", " "), ("String", "\r\n"), ("String", "<|")]:

@@ -99,6 +99,7 @@ LEFT_TO_LONG = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name in LEFT_TO_LONG)) for name in TUNINGS]
 )
+@pytest.mark.one_in(2)
 def test_tuning_follows_peft(tmp_path, name):
     tuning = TUNINGS[name]
     model, run = tuning.start(tmp_path)
@@ -158,6 +159,7 @@ def byte_run(tmp_path, family, classify=False, changes=None, **settings):
     ("family", "tune", "classify"),
     covering(["qwen3", "gpt2", "bloom"], ["full", "lora", "prompt", "deep_prompt"], [False, True]),
 )
+@pytest.mark.one_in(2)
 def test_they_load_what_gradpipe_starts(tmp_path, family, tune, classify):
     run = byte_run(tmp_path, family, classify, trainer__tune=tune)
     model = load_tuned(run.folder / "final", classify)
@@ -183,6 +185,7 @@ def test_they_load_what_gradpipe_starts(tmp_path, family, tune, classify):
         ("classify-prompt-bloom", {"tensor_parallel": 4}),
     ],
 )
+@pytest.mark.one_in(2)
 def test_peft_loads_what_any_layout_saves(tmp_path, name, layout):
     tuning = TUNINGS[name]
     model, run = tuning.start(tmp_path)
@@ -312,6 +315,7 @@ def test_export_takes_a_model_or_an_adapter(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+@pytest.mark.one_in(2)
 def test_real_gpt2_gives_the_loss_and_text_of_transformers(tmp_path, name):
     folder, prompt = hub_model(name), "The old crow sat on the fence, and"
     model, ids = load_strictly(folder), transformers.AutoTokenizer.from_pretrained(folder)(prompt).input_ids

@@ -34,6 +34,7 @@ def filtered(base, flaw, name="run", kind=Run, **settings):
     ("stage", "skipped"),
     [("loader", ["results"]), ("averager", []), ("checkpointer", []), ("logger", []), ("trainer", ["results", "swap"])],
 )
+@pytest.mark.one_in(2)
 def test_our_stages_conform(stage, skipped, socket_folder):
     report = conform(stage, f"gradpipe-{stage}")
     assert report["passed"] and list(with_result(report, "skipped")) == skipped and len(report["checks"]) == 14
@@ -83,6 +84,7 @@ def test_bad_usage_is_refused(arguments, naming):
     ],
     ids=lambda value: value.split()[-1],
 )
+@pytest.mark.one_in(2)
 def test_a_broken_stage_fails_the_right_check(stage, command, check, reason):
     report = conform(stage, command, "--only", check, code=1)
     failed = with_result(report, "failed")
@@ -128,6 +130,7 @@ def test_a_run_that_hangs_meets_the_deadline(tmp_path):
         ("invents_ids", "input_ids holds an id outside the vocabulary of 257"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_stage_that_breaks_down_fails_the_run_and_is_named(tmp_path, flaw, naming):
     run = filtered(tmp_path, flaw, run__max_restarts=int(flaw == "leaves")).run(code=1)
     last = run.output.stderr.splitlines()[-1]

@@ -133,6 +133,7 @@ def test_a_gpu_also_gets_the_long_tests(monkeypatch, tmp_path):
         assert ("test_fp32_follows_the_cpu" in listed) != rehearsal
 
 
+@pytest.mark.long
 def test_a_failure_in_training_is_narrowed_down(bundle, tmp_path):
     replace_tests(bundle, "import os\ndef test_it():\n    assert os.environ.get('GRADPIPE_CUDA_OFF') == 'graphs'\n")
     table = rehearse(bundle, tmp_path, "--steps=nccl", code=1)

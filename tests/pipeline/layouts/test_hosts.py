@@ -34,6 +34,7 @@ LONG = pytest.mark.long
         pytest.param(7, "replicas=1", "lora", marks=LONG),
     ],
 )
+@pytest.mark.one_in(2)
 def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_path, hosts, layout, tune):
     settings = uneven(tmp_path, tune)
     keys = [f"trainer.{key}" for key in layout.split()]

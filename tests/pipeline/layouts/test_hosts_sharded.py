@@ -44,6 +44,7 @@ def hash_of(tmp_path, model):
         pytest.param(7, "zero=3 offload=optimizer", "full", marks=LONG),
     ],
 )
+@pytest.mark.one_in(2)
 def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_path, hosts, layout, tune):
     settings = uneven(tmp_path, tune) | {"trainer__inspect_every": 6}
     keys = ["run.shard_across_hosts=true", *(f"trainer.{key}" for key in layout.split())]

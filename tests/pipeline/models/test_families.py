@@ -44,6 +44,7 @@ def try_layouts(tmp_path, case, layouts, **settings):
 
 
 @each_case(is_first_of_its_family)
+@pytest.mark.one_in(2)
 def test_all_layouts_at_once_and_the_plan(tmp_path, name):
     case = FAMILY_CASES[name]
     try_layouts(tmp_path, case, [SHARDED + " tensor_parallel=2" * ("tensor_parallel" not in case.refuses)])

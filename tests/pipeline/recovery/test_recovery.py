@@ -114,6 +114,7 @@ def test_a_rollback_passes_over_a_damaged_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["loader", "trainer.1", "averager", "checkpointer", "logger"])
+@pytest.mark.one_in(2)
 def test_a_frozen_stage_is_found_and_replaced(tmp_path, victim):
     for attempt in growing_timeouts(tmp_path):
         with attempt as (folder, seconds):
@@ -140,6 +141,7 @@ def test_a_stopped_supervisor_takes_nobody_for_frozen(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.one_in(2)
 def test_a_stage_that_knows_nothing_of_recovery_is_recovered_by_a_rollback(tmp_path, number):
     for attempt in growing_timeouts(tmp_path):
         with attempt as (folder, seconds):

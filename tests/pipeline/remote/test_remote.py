@@ -70,6 +70,7 @@ def remote_sum(run, field):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_in(2)
 def test_three_servers_give_the_local_losses(tmp_path, family):
     model = config(tmp_path, family)
     servers = serve(tmp_path, model, "1:3", "0:1", "3:4")

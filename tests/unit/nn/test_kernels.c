@@ -35,7 +35,8 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, pr
                                uint64_t seeds) {
     device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
     device *single = on_cuda ? several : open_table(table, 1, precision);
-    for (uint64_t seed = 0; seed < (getenv("FEW_SEEDS") ? MIN(seeds, 14) : seeds); seed++) {
+    const bool few = getenv("FEW_SEEDS"); /* and not seed 0, which is the largest */
+    for (uint64_t seed = few; seed < (few ? MIN(seeds, 14) : seeds); seed++) {
         trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, several, seed);
         assert_matches(got, expected, false);
         if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
@@ -606,7 +607,8 @@ int main(int argc, char **argv) {
         cmocka_set_test_filter(argv[2]);
     test_list tests = {0};
     ADD_TEST(&tests, rows_are_ordered_by_index_then_by_place);
-    (on_cuda ? add_cuda_tests : add_cpu_tests)(&tests);
+    if (!getenv("FEW_SEEDS"))
+        (on_cuda ? add_cuda_tests : add_cpu_tests)(&tests);
     VECTOR(kernel_case) cases = {0};
     for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
         for (size_t i = 0; i < (on_cuda ? 1 : COUNT(cpu_tables)); i++)
