@@ -111,10 +111,11 @@ static bool check_other_data(const loader *self, const parent_keys *parent, cons
     bool repeats;
     if (self->settings.split_seed != OPTION_UNSET && self->settings.split_seed != seed)
         return true;
+    const file_path cause = path_format("could hold rows that were trained on: %s has the records that these weights "
+                                        "come from, but in another order or among others",
+                                        json_get_text(self->stage->values, "data"));
     return trained_sample_is_among(sample, &self->parts[SPLIT_TRAIN], &repeats, err) &&
-           (!repeats || refuse_other_split("could hold rows that were trained on: the data has the records that these "
-                                           "weights come from, but in another order or among others",
-                                           seed, err));
+           (!repeats || refuse_other_split(cause.text, seed, err));
 }
 
 /* Trained weights are usually given new data, so only data with the parent's records binds them. */
