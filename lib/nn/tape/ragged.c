@@ -226,7 +226,9 @@ static void upload(ragged_batch *rows, device *on) {
 
 int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, const batch_targets *targets,
                     batch_place place, int64_t first, int64_t end) {
-    const int32_t *ids = batch_integers(batch, &input_ids_array), *types = batch_integers(batch, &token_types_array);
+    /* An image is one token to the batch, and may be many to the model. */
+    const int32_t *ids = rows->pixels ? NULL : batch_integers(batch, &input_ids_array);
+    const int32_t *types = batch_integers(batch, &token_types_array);
     const int64_t room = rows->capacity.tokens - rows->capacity.filler_tokens;
     rows->shape = rows->fillers = (ragged_shape){0};
     int64_t record = first;
