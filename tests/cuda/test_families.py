@@ -75,7 +75,7 @@ def test_fp32_follows_the_cpu_and_generates_alike(tmp_path, name, tune):
 
 
 @pytest.mark.skipif("graphs" in os.environ.get("GRADPIPE_CUDA_OFF", ""), reason="graphs are turned off")
-@each_case(is_first_quick)
+@each_case(is_first_quick, DECODER_CASES)
 def test_graphs_replay_on_other_tokens_and_do_not_change_a_bit(tmp_path, monkeypatch, name):
     settings = {"loader__data": "synthetic", "loader__pack": False, "loader__seq_len": 8, "loader__batch": 1}
     replayed, launched = (FAMILY_CASES[name].run(tmp_path, each, **settings) for each in ("replayed", "launched"))

@@ -209,6 +209,7 @@ def test_from_the_hub_with_a_template_that_only_the_processor_has(tmp_path, alon
     write_json(base / "chat_template.json", template)
     chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
     settings = {"run__tokenizer": None, "loader__data": write_records(tmp_path / "chats.jsonl", [chat] * 4)}
+    settings["run__add_tokens"] = "<|endoftext|>"  # which the bytes tokenizer would spell out
     with published(base, monkeypatch) as name:
         final = Run(tmp_path, run__model=name, loader__seq_len=60, **settings).run().folder / "final"
     assert_whole(final)
